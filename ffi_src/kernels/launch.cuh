@@ -1,0 +1,57 @@
+// Launching a kernel, and choosing its instance by dtype.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cuda_runtime.h>
+
+#include "kernels/rows.h"
+
+namespace jaxdecode {
+
+template <typename T>
+__host__ __device__ constexpr T CeilDiv(T a, T b) {
+  return (a + b - 1) / b;
+}
+
+struct LaunchShape {
+  dim3 grid;
+  dim3 block;
+  size_t shared_bytes = 0;
+  unsigned cluster = 1;  // blocks along x
+};
+
+// Calls `use` with the runtime's description of a launch.
+template <typename Use>
+cudaError_t WithConfig(const LaunchShape& shape, cudaStream_t stream, Use use) {
+  cudaLaunchAttribute cluster{};
+  cluster.id = cudaLaunchAttributeClusterDimension;
+  cluster.val.clusterDim = {shape.cluster, 1, 1};
+  return use(cudaLaunchConfig_t{shape.grid, shape.block, shape.shared_bytes, stream, &cluster,
+                                shape.cluster > 1 ? 1u : 0u});
+}
+
+template <typename... Params, typename... Args>
+cudaError_t Launch(void (*kernel)(Params...), const LaunchShape& shape, cudaStream_t stream,
+                   const Args&... args) {
+  return WithConfig(shape, stream, [&](const cudaLaunchConfig_t& config) {
+    return cudaLaunchKernelEx(&config, kernel, args...);
+  });
+}
+
+// A property of the current device, or 0 if there is none: the launch then reports why.
+inline int DeviceAttribute(cudaDeviceAttr attribute) {
+  int device = 0, value = 0;
+  if (cudaGetDevice(&device) == cudaSuccess) cudaDeviceGetAttribute(&value, attribute, device);
+  return value;
+}
+
+// Calls `use` with a value of the C++ type that `type` names.
+template <typename Use>
+cudaError_t WithFloatType(FloatType type, Use use) {
+  if (type == FloatType::kBF16) return use(__nv_bfloat16{});
+  if (type == FloatType::kF16) return use(__half{});
+  return use(float{});
+}
+
+}  // namespace jaxdecode

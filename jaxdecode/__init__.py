@@ -1,0 +1,53 @@
+"""Exact, fused sampling, beam search and constrained decoding for JAX."""
+
+from jaxdecode import constraints, runtime
+from jaxdecode._decoding import (
+    BeamSearch,
+    BeamState,
+    FinishReason,
+    Generation,
+    Sampler,
+    SamplerState,
+    generate,
+)
+from jaxdecode._ffi import default_implementation, export_checks
+from jaxdecode._ops.axes import KVCache, Tiled
+from jaxdecode._ops.beam_candidates import BeamCandidates, beam_candidates
+from jaxdecode._ops.bitmask import apply_bitmask, pack_bitmask, unpack_bitmask
+from jaxdecode._ops.decay import decay_top_p
+from jaxdecode._ops.penalties import apply_penalties
+from jaxdecode._ops.reorder import reorder_beams
+from jaxdecode._ops.sample import Sample, filter_logits, sample
+from jaxdecode._ops.softmax import softmax
+from jaxdecode._ops.top_k import top_k
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "BeamCandidates",
+    "BeamSearch",
+    "BeamState",
+    "FinishReason",
+    "Generation",
+    "KVCache",
+    "Sample",
+    "Sampler",
+    "SamplerState",
+    "Tiled",
+    "apply_bitmask",
+    "apply_penalties",
+    "beam_candidates",
+    "constraints",
+    "decay_top_p",
+    "default_implementation",
+    "export_checks",
+    "filter_logits",
+    "generate",
+    "pack_bitmask",
+    "reorder_beams",
+    "runtime",
+    "sample",
+    "softmax",
+    "top_k",
+    "unpack_bitmask",
+]

@@ -1,0 +1,182 @@
+"""The one helper that turns a CUDA kernel and its pure-JAX twin into a primitive."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from jax import Array, ShapeDtypeStruct, lax
+from jax.custom_derivatives import SymbolicZero, zero_from_primal
+from jax.extend.core import Primitive
+from jax.interpreters import batching, mlir
+from jax.sharding import NamedSharding, PartitionSpec
+from jax.typing import ArrayLike
+
+from jaxdecode._ffi import extension, lowering
+from jaxdecode._ffi.signature import Signature
+
+Implementation = Literal["cuda", "xla"] | None
+ShapeRule = Callable[..., Sequence[ShapeDtypeStruct]]
+
+
+def check_implementation(implementation: object) -> None:
+    if implementation not in (None, "cuda", "xla"):
+        raise ValueError(f'implementation must be None, "cuda" or "xla", got {implementation!r}')
+
+
+class Kernel:
+    """An operation on independent rows, which works under every JAX transform.
+
+    Each operand leads with the same number of row axes, and has either the rows' size or 1 along
+    each; the axes after them are its core. Each result leads with the rows' shape. So `vmap` only
+    adds a row axis, and sharding only splits one.
+
+    Every function below takes the operands and the static integers as keywords. An operand given
+    as None arrives as None.
+
+    Args:
+        name: The name under which `ffi_src/handlers` registers the handler.
+        results: The shape rule, from the operands' core shapes to the results' core shapes.
+        twin: The operation in pure JAX, returning a sequence. Its first operand arrives broadcast
+            to the rows' shape.
+        smooth: Takes the results, then the operands, and computes the results again in a form that
+            JAX can differentiate. The twin serves if this is None.
+        scratch: A shape rule for the kernel's work buffers, which are not zeroed.
+        in_place: Whether result `i` may overwrite operand `i`. XLA can drop the alias, so the
+            kernel compares the pointers and writes the whole result if they differ.
+        prefer_kernel: Given what a shape rule is, whether `implementation=None` takes the kernel
+            on a GPU. The default is always.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        results: ShapeRule,
+        twin: Callable[..., Sequence[Array]],
+        smooth: Callable[..., Sequence[Array]] | None = None,
+        scratch: ShapeRule = lambda **_: (),
+        in_place: bool = False,
+        prefer_kernel: Callable[..., bool] = lambda **_: True,
+    ) -> None:
+        self._name = name
+        self._target = extension.register(name)
+        self._results, self._scratch = results, scratch
+        self._twin, self._smooth = twin, smooth
+        self._in_place, self._prefer_kernel = in_place, prefer_kernel
+
+        self._primitive = primitive = Primitive(self._target)
+        primitive.multiple_results = True
+        # Calls go through jit, so the primitive is evaluated alone only where jit is disabled.
+        compiled = jax.jit(primitive.bind, static_argnames="signature")
+        primitive.def_impl(jax.disable_jit(False)(compiled))
+        primitive.def_abstract_eval(self._abstract_eval)
+        batching.primitive_batchers[primitive] = self._batch
+        mlir.register_lowering(primitive, self._lower_elsewhere)
+        mlir.register_lowering(primitive, self._lower_cuda, platform="cuda")
+
+        self._differentiable = jax.custom_jvp(self._bind, nondiff_argnums=(0,))
+        self._differentiable.defjvp(self._jvp, symbolic_zeros=True)
+
+        def apply(signature: Signature, *arrays: Array) -> Sequence[Array]:
+            return self._apply(signature, *arrays)
+
+        apply.__name__ = name  # shown in jaxprs and profiles
+        self._jitted = jax.jit(apply, static_argnums=0)
+
+    def __call__(
+        self,
+        operands: Mapping[str, ArrayLike | None],
+        batch_ndim: int,
+        implementation: Implementation,
+        **static: int,
+    ) -> Sequence[Array]:
+        """Runs the operation. The results' rows are sharded as the first operand's are."""
+        check_implementation(implementation)
+        given = {name: x for name, x in operands.items() if x is not None}
+        absent = tuple(name for name in operands if name not in given)
+        signature = Signature(
+            tuple(given), absent, tuple(static.items()), batch_ndim, implementation
+        )
+        return self._jitted(signature, *given.values())
+
+    def _apply(self, signature: Signature, *arrays: Array) -> Sequence[Array]:
+        types = [jax.typeof(x) for x in arrays]
+        # Under shard_map, every operand must vary over the same mesh axes.
+        varying = frozenset().union(*(t.mat.varying for t in types))
+        arrays = tuple(
+            lax.pcast(x, tuple(missing), to="varying")
+            if (missing := varying - t.mat.varying)
+            else x
+            for x, t in zip(arrays, types, strict=True)
+        )
+        call = functools.partial(self._differentiable, signature)
+        explicit = [t.sharding for t in types if t.sharding.mesh.explicit_axes]
+        if not explicit:
+            return call(*arrays)
+        # Inside, the compiler places everything, so no twin has to annotate its gathers.
+        mesh, spec = explicit[0].mesh, tuple(types[0].sharding.spec)
+        rows = NamedSharding(mesh, PartitionSpec(*spec[: signature.batch_ndim]))
+        with jax.sharding.use_abstract_mesh(mesh):
+            return jax.sharding.auto_axes(call, axes=mesh.explicit_axes, out_sharding=rows)(*arrays)
+
+    def _bind(self, signature: Signature, *arrays: Array) -> Sequence[Array]:
+        return tuple(self._primitive.bind(*arrays, signature=signature))
+
+    def _abstract_eval(self, *avals: Any, signature: Signature) -> list[Any]:
+        return signature.result_avals(self._results, avals)
+
+    def _batch(
+        self, arrays: Sequence[Array], axes: Sequence[int | None], *, signature: Signature
+    ) -> tuple[Sequence[Array], list[int]]:
+        arrays = [
+            x[None] if axis is None else jnp.moveaxis(x, axis, 0)
+            for x, axis in zip(arrays, axes, strict=True)
+        ]
+        results = self._bind(signature.with_row_axis(), *arrays)
+        return results, [0] * len(results)
+
+    def _run_twin(self, *arrays: Array, signature: Signature) -> Sequence[Array]:
+        return self._twin(**signature.keywords(signature.broadcast_first(arrays)))
+
+    def _jvp(
+        self, signature: Signature, primals: Sequence[Array], tangents: Sequence[Any]
+    ) -> tuple[Sequence[Array], Sequence[Any]]:
+        results = self._differentiable(signature, *primals)
+        moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)}
+        moving = {i: t for i, t in moving.items() if t.dtype != jax.dtypes.float0}
+        if not moving or not results[0].size:
+            return results, tuple(zero_from_primal(r, symbolic_zeros=True) for r in results)
+
+        def recompute(moved: dict[int, Array]) -> Sequence[Array]:
+            arrays = [moved.get(i, x) for i, x in enumerate(primals)]
+            if self._smooth is None:
+                return tuple(self._run_twin(*arrays, signature=signature))
+            keywords = signature.keywords(signature.broadcast_first(arrays))
+            return tuple(self._smooth(lax.stop_gradient(results), **keywords))
+
+        return results, jax.jvp(recompute, [{i: primals[i] for i in moving}], [moving])[1]
+
+    def _lower_twin(self, ctx: Any, *values: Any, signature: Signature) -> Any:
+        return lowering.inline(functools.partial(self._run_twin, signature=signature), ctx, values)
+
+    def _lower_elsewhere(self, ctx: Any, *values: Any, signature: Signature) -> Any:
+        if signature.implementation == "cuda":
+            platforms = ", ".join(ctx.platforms or ctx.module_context.platforms)
+            raise RuntimeError(
+                f'implementation="cuda" needs an NVIDIA GPU, but {self._name} is being compiled '
+                f'for {platforms}. Pass implementation=None or "xla".'
+            )
+        return self._lower_twin(ctx, *values, signature=signature)
+
+    def _lower_cuda(self, ctx: Any, *values: Any, signature: Signature) -> Any:
+        required = signature.implementation == "cuda"
+        wanted = required or (
+            signature.implementation is None
+            and self._prefer_kernel(**signature.cores(ctx.avals_in))
+        )
+        if not (wanted and extension.usable(required=required)):
+            return self._lower_twin(ctx, *values, signature=signature)
+        scratch = signature.result_avals(self._scratch, ctx.avals_in)
+        return lowering.custom_call(self._target, ctx, values, signature, scratch, self._in_place)

@@ -1,0 +1,1 @@
+"""The stateless operations, a file each."""

@@ -1,0 +1,4 @@
+"""Not written yet."""
+
+KVCache = NotImplemented
+Tiled = NotImplemented

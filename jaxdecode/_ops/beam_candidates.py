@@ -1,0 +1,4 @@
+"""Not written yet."""
+
+BeamCandidates = NotImplemented
+beam_candidates = NotImplemented

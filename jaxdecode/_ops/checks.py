@@ -1,0 +1,129 @@
+"""Argument checks shared by the operations and the strategies.
+
+Python and NumPy values are checked here and stay in NumPy, so they cost no device work. The values
+of JAX arrays are never read: the operation marks their rows invalid instead.
+"""
+
+import dataclasses
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+AnyArray = Array | np.ndarray
+
+FLOAT_DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
+_INT32 = np.iinfo(np.int32)
+
+
+def as_array(name: str, value: Any) -> AnyArray:
+    """A JAX array if `value` holds one, else a NumPy array."""
+    if isinstance(value, Array):
+        return value
+    try:
+        on_device = any(isinstance(leaf, Array) for leaf in jax.tree.leaves(value))
+        array = jnp.asarray(value) if on_device else np.asarray(value)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"{name} must be a number or a rectangular array: {error}") from None
+    if array.dtype.kind in "OSUMm":
+        raise TypeError(f"{name} must be a number or an array of numbers, got {value!r:.60}")
+    return array
+
+
+def as_float32(name: str, value: Any) -> AnyArray:
+    array = as_array(name, value)
+    if not (jnp.issubdtype(array.dtype, jnp.floating) or jnp.issubdtype(array.dtype, jnp.integer)):
+        raise TypeError(f"{name} must hold real numbers, got dtype {array.dtype}")
+    with np.errstate(over="ignore"):
+        return array.astype(np.float32)
+
+
+def as_int32(name: str, value: Any) -> AnyArray:
+    """Integers as int32. Wider ones saturate, so that none wraps round into range."""
+    array = as_array(name, value)
+    if array.dtype == np.int32 or not array.size:  # NumPy takes [] for floats
+        return array.astype(np.int32)
+    if not jnp.issubdtype(array.dtype, jnp.integer):
+        raise TypeError(f"{name} must hold integers, got dtype {array.dtype}")
+    info = jnp.iinfo(array.dtype)
+    if info.max > _INT32.max:
+        array = array.clip(max(info.min, _INT32.min), _INT32.max)
+    return array.astype(np.int32) if isinstance(array, Array) else np.asarray(array, np.int32)
+
+
+def as_logits(value: Any, name: str = "logits", *, min_ndim: int = 1) -> AnyArray:
+    """`[..., V]` in one of the float dtypes that the kernels read."""
+    array = as_array(name, value)
+    if array.dtype == np.float64 or isinstance(value, list | tuple):
+        array = as_float32(name, array)
+    if array.dtype not in FLOAT_DTYPES:
+        raise TypeError(f"{name} must be float32, bfloat16 or float16, got {array.dtype}")
+    if array.ndim < min_ndim or not 0 < array.shape[-1] <= 2**30:
+        raise ValueError(
+            f"{name} must have at least {min_ndim} axes, the last of size 1 to 2**30, "
+            f"got shape {array.shape}"
+        )
+    return array
+
+
+def static_int(name: str, value: Any, low: int, high: int | None = None) -> int:
+    """A size that fixes a shape, and so cannot be traced."""
+    try:
+        number = operator.index(value)
+    except TypeError:
+        number = None
+    if number is None or isinstance(value, bool):
+        raise TypeError(f"{name} must be a static Python int, got {value!r:.60}")
+    if number < low or (high is not None and number > high):
+        expected = f"at least {low}" if high is None else f"from {low} to {high}"
+        raise ValueError(f"{name} must be {expected}, got {number}")
+    return number
+
+
+def require(name: str, array: AnyArray, holds: Callable[[Any], Any], expected: str) -> None:
+    """Raises if a host value breaks `holds`."""
+    if not isinstance(array, Array) and not np.all(good := holds(array)):
+        raise ValueError(f"{name} must be {expected}, got {np.asarray(array)[~good].flat[0]}")
+
+
+def align(name: str, array: AnyArray, rows: tuple[int, ...], core_ndim: int = 0) -> AnyArray:
+    """Gives `array` one axis for each of `rows`, of that size or 1, as `Kernel` wants it."""
+    lead = array.shape[: max(array.ndim - core_ndim, 0)]
+    padded = (1,) * (len(rows) - len(lead)) + lead
+    if (
+        array.ndim < core_ndim
+        or len(lead) > len(rows)
+        or any(size not in (1, full) for size, full in zip(padded, rows, strict=True))
+    ):
+        core = f", then {core_ndim} more" if core_ndim else ""
+        raise ValueError(
+            f"{name} must have axes that broadcast to the rows {rows}{core}, "
+            f"got shape {array.shape}"
+        )
+    return array.reshape(padded + array.shape[len(lead) :])
+
+
+@dataclasses.dataclass(frozen=True)
+class Parameter:
+    """A per-row number: its name, its dtype and the values that it may take."""
+
+    name: str
+    convert: Callable[[str, Any], AnyArray] = as_float32
+    holds: Callable[[Any], Any] = lambda x: ~np.isnan(x)
+    expected: str = "a number"
+
+    def check(self, value: Any) -> Any:
+        """`value` in the parameter's dtype. None stays None."""
+        if value is None:
+            return None
+        array = self.convert(self.name, value)
+        require(self.name, array, self.holds, self.expected)
+        return array
+
+    def per_row(self, value: Any, rows: tuple[int, ...]) -> Any:
+        """`check`, then `align`."""
+        return None if value is None else align(self.name, self.check(value), rows)

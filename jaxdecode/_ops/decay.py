@@ -1,0 +1,3 @@
+"""Not written yet."""
+
+decay_top_p = NotImplemented

@@ -1,0 +1,96 @@
+"""The options that several operations share, each checked and defined once."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxdecode._ops.checks import AnyArray, Parameter, align, as_array, as_float32, as_int32
+
+TEMPERATURE = Parameter("temperature", as_float32, lambda t: t >= 0, "zero or more")
+TOP_K = Parameter("top_k", as_int32)
+TOP_P = Parameter("top_p")
+MIN_P = Parameter("min_p", as_float32, lambda p: (p >= 0) & (p <= 1), "from 0 to 1")
+VOCAB_SIZE = Parameter("vocab_size", as_int32, lambda n: n >= 1, "at least 1")
+DIVERSITY_RATE = Parameter("diversity_rate", as_float32, np.isfinite, "finite")
+
+
+def check_vocab_size(vocab_size: Any, logits: AnyArray) -> AnyArray | None:
+    if vocab_size is None:
+        return None
+    width = logits.shape[-1]
+    fits = Parameter("vocab_size", as_int32, lambda n: n <= width, f"at most the logits' {width}")
+    return fits.per_row(VOCAB_SIZE.check(vocab_size), logits.shape[:-1])
+
+
+def check_bias(bias: Any, logits: AnyArray) -> AnyArray | None:
+    """`bias` aligned with the rows, in float32 or in the logits' dtype."""
+    if bias is None:
+        return None
+    array = as_array("bias", bias)
+    if array.dtype != logits.dtype:
+        array = as_float32("bias", array)
+    if array.shape[-1:] != logits.shape[-1:]:
+        raise ValueError(f"bias must have shape [..., {logits.shape[-1]}], got {array.shape}")
+    return align("bias", array, logits.shape[:-1], 1)
+
+
+def as_bitmask(bitmask: Any) -> AnyArray:
+    """`[..., words]` in int32 or uint32."""
+    array = as_array("bitmask", bitmask)
+    if isinstance(bitmask, list | tuple) and isinstance(array, np.ndarray):
+        fits = not array.size or (
+            array.dtype.kind == "i" and -(2**31) <= array.min() <= array.max() < 2**32
+        )
+        array = array.astype(np.uint32) if fits else array
+    if array.dtype not in (np.int32, np.uint32):
+        raise TypeError(
+            f"bitmask must be int32 or uint32, got {array.dtype}. pack_bitmask packs booleans"
+        )
+    if array.ndim == 0:
+        raise ValueError("bitmask must have shape [..., words], got a scalar")
+    return array
+
+
+def check_bitmask(bitmask: Any, logits: AnyArray) -> AnyArray | None:
+    """`bitmask` aligned with the rows, with at least one word."""
+    if bitmask is None:
+        return None
+    array = align("bitmask", as_bitmask(bitmask), logits.shape[:-1], 1)
+    # An empty buffer has no address, and a kernel would take it for no mask at all.
+    return array if array.shape[-1] else np.zeros((*array.shape[:-1], 1), np.int32)
+
+
+def allowed_by(bitmask: Array, width: int) -> Array:
+    """bool `[..., width]`. Tokens beyond a short mask are banned."""
+    words = -(-width // 32)
+    mask = lax.bitcast_convert_type(bitmask[..., :words], jnp.uint32)
+    mask = jnp.pad(mask, [(0, 0)] * (mask.ndim - 1) + [(0, words - mask.shape[-1])])
+    bits = (
+        mask[..., None] >> lax.broadcasted_iota(jnp.uint32, (1,) * mask.ndim + (32,), mask.ndim)
+    ) & 1
+    return bits.reshape(*mask.shape[:-1], words * 32)[..., :width] == 1
+
+
+def token_ids(x: Array) -> Array:
+    """Each element's index along the last axis."""
+    return lax.broadcasted_iota(jnp.int32, x.shape, x.ndim - 1)
+
+
+def adjusted(
+    logits: Array,
+    *,
+    bias: Array | None = None,
+    bitmask: Array | None = None,
+    vocab_size: Array | None = None,
+) -> Array:
+    """For the twins: float32 logits plus bias, with `-inf` for banned and padding tokens."""
+    x = logits.astype(jnp.float32)
+    if bias is not None:
+        x = x + bias.astype(jnp.float32)
+    if bitmask is not None:
+        x = jnp.where(allowed_by(bitmask, x.shape[-1]), x, -jnp.inf)
+    if vocab_size is not None:
+        x = jnp.where(token_ids(x) < vocab_size[..., None], x, -jnp.inf)
+    return x

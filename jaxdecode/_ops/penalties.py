@@ -1,0 +1,3 @@
+"""Not written yet."""
+
+apply_penalties = NotImplemented

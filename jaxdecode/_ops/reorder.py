@@ -1,0 +1,3 @@
+"""Not written yet."""
+
+reorder_beams = NotImplemented

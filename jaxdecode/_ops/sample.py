@@ -1,0 +1,5 @@
+"""Not written yet."""
+
+Sample = NotImplemented
+filter_logits = NotImplemented
+sample = NotImplemented
