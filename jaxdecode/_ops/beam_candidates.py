@@ -1,4 +1,146 @@
-"""Not written yet."""
+"""The best continuations of a set of beams."""
 
-BeamCandidates = NotImplemented
-beam_candidates = NotImplemented
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, ShapeDtypeStruct, lax
+from jax.typing import ArrayLike
+
+from jaxdecode._ffi import Implementation, Kernel
+from jaxdecode._ops import options, ranking
+from jaxdecode._ops.checks import align, as_float32, as_logits, static_int
+from jaxdecode._ops.top_k import MAX_K
+
+MAX_BEAMS = 1024
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class BeamCandidates:
+    """What `beam_candidates` returns: `[..., C]` each, best first.
+
+    Attributes:
+        score: The parent's score plus the token's log-probability, or `-inf` for no candidate.
+        parent: The beam that the candidate extends, int32. It is 0 for no candidate.
+        token: The token that extends it, int32. It is 0 for no candidate.
+    """
+
+    score: Array
+    parent: Array
+    token: Array
+
+
+def _totals(
+    logits: Array, scores: Array, bitmask: Array | None, normalize: int, **adjustments: Array | None
+) -> Array:
+    """Every continuation's score, `[..., K, V]`."""
+    x = options.adjusted(logits, **adjustments)
+    top = lax.stop_gradient(x.max(-1))
+    live = (jnp.isfinite(scores) & (jnp.isfinite(top) if normalize else ~jnp.isnan(top)))[..., None]
+    if normalize:
+        x = jnp.where(live, x - top[..., None], 0)
+        x = x - jnp.log(jnp.exp(x).sum(-1, keepdims=True))
+    return options.adjusted(jnp.where(live, scores[..., None] + x, -jnp.inf), bitmask=bitmask)
+
+
+def _score_at(totals: Array, index: Array, found: Array) -> Array:
+    flat = totals.reshape(*totals.shape[:-2], -1)
+    return jnp.where(found, jnp.take_along_axis(flat, index, -1, mode="clip"), -jnp.inf)
+
+
+def _twin(diversity_rate: Array | None, count: int, **operands: Any) -> tuple[Array, ...]:
+    ranked = totals = _totals(**operands)
+    *rows, beams, width = totals.shape
+    if diversity_rate is not None:
+        rate = diversity_rate[..., None, None]
+        ranked = totals + rate * lax.broadcasted_iota(jnp.float32, totals.shape, len(rows))
+        ranked = jnp.where(jnp.isfinite(rate) & ~jnp.isnan(ranked), ranked, -jnp.inf)
+    best, index = ranking.best(ranked.reshape(*rows, beams * width), min(count, beams * width))
+    best = ranking.pad_last(best, count, -np.inf)
+    index = jnp.where(best > -jnp.inf, ranking.pad_last(index, count, 0), 0)
+    score = best if diversity_rate is None else _score_at(totals, index, best > -jnp.inf)
+    return score, index // width, index % width
+
+
+def _smooth(
+    results: Sequence[Array], diversity_rate: Array | None, count: int, **operands: Any
+) -> tuple[Array, ...]:
+    score, parent, token = results
+    totals = _totals(**operands)
+    return _score_at(totals, parent * totals.shape[-1] + token, score > -jnp.inf), parent, token
+
+
+def _scratch(logits: ShapeDtypeStruct, count: int, **_: Any) -> list[ShapeDtypeStruct]:
+    """Each beam's shortlist of 64-bit keys, its normaliser, and the entry's 16 bytes of state."""
+    beams, width = logits.shape
+    return [
+        ShapeDtypeStruct((beams, min(count, width), 2), jnp.uint32),
+        ShapeDtypeStruct((beams, 4), jnp.uint32),
+        ShapeDtypeStruct((4,), jnp.uint32),
+    ]
+
+
+_kernel = Kernel(
+    "beam_candidates",
+    results=lambda count, **_: [
+        ShapeDtypeStruct((count,), dtype) for dtype in (jnp.float32, jnp.int32, jnp.int32)
+    ],
+    twin=_twin,
+    smooth=_smooth,
+    scratch=_scratch,
+)
+
+
+def beam_candidates(
+    logits: ArrayLike,
+    scores: ArrayLike,
+    num_candidates: int,
+    *,
+    bias: ArrayLike | None = None,
+    bitmask: ArrayLike | None = None,
+    vocab_size: ArrayLike | None = None,
+    diversity_rate: ArrayLike | None = None,
+    normalize: bool = True,
+    implementation: Implementation = None,
+) -> BeamCandidates:
+    """The best continuations of K beams, by `scores[parent] + log_softmax(logits[parent])[token]`.
+
+    Ties go to the lower parent, then the lower token. A beam whose score is not finite, or whose
+    row holds NaN, gives no candidate.
+
+    Args:
+        logits: `[..., K, V]` in float32, bfloat16 or float16, with K from 1 to 1024.
+        scores: `[..., K]`, each beam's running score.
+        num_candidates: How many to return for each entry. Static, and at most 8192.
+        bias: Broadcasts to `[..., K, V]`. It is added before the softmax.
+        bitmask: Broadcasts to `[..., K, words]`. It bans tokens after the softmax, which is not
+            renormalised.
+        vocab_size: Ids from here on are padding.
+        diversity_rate: One value, or one an entry. `diversity_rate * parent` is added for ranking,
+            and left out of the score returned.
+        normalize: False leaves out the `log_softmax`. Static.
+        implementation: `"cuda"`, `"xla"`, or None for the kernel wherever it can run.
+    """
+    logits = as_logits(logits, min_ndim=2)
+    entries, (beams, width) = logits.shape[:-2], logits.shape[-2:]
+    if not 1 <= beams <= MAX_BEAMS or beams * width >= 2**31:
+        raise ValueError(
+            f"logits must have shape [..., K, V] with 1 to {MAX_BEAMS} beams and K * V < 2**31, "
+            f"got {logits.shape}"
+        )
+    if not isinstance(normalize, bool | np.bool_):
+        raise TypeError(f"normalize must be a static bool, got {normalize!r}")
+    count = static_int("num_candidates", num_candidates, 1, MAX_K)
+    operands = {
+        "logits": logits,
+        "scores": align("scores", as_float32("scores", scores), logits.shape[:-1]),
+        "diversity_rate": options.DIVERSITY_RATE.per_row(diversity_rate, entries),
+        **options.check_adjustments(logits, bias=bias, bitmask=bitmask, vocab_size=vocab_size),
+    }
+    return BeamCandidates(
+        *_kernel(operands, len(entries), implementation, count=count, normalize=int(normalize))
+    )

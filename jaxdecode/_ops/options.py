@@ -16,6 +16,10 @@ VOCAB_SIZE = Parameter("vocab_size", as_int32, lambda n: n >= 1, "at least 1")
 DIVERSITY_RATE = Parameter("diversity_rate", as_float32, np.isfinite, "finite")
 
 
+def check_temperature(temperature: Any, rows: tuple[int, ...]) -> AnyArray:
+    return TEMPERATURE.per_row(1.0 if temperature is None else temperature, rows)
+
+
 def check_vocab_size(vocab_size: Any, logits: AnyArray) -> AnyArray | None:
     if vocab_size is None:
         return None
@@ -60,6 +64,12 @@ def check_bitmask(bitmask: Any, logits: AnyArray) -> AnyArray | None:
     array = align("bitmask", as_bitmask(bitmask), logits.shape[:-1], 1)
     # An empty buffer has no address, and a kernel would take it for no mask at all.
     return array if array.shape[-1] else np.zeros((*array.shape[:-1], 1), np.int32)
+
+
+def check_adjustments(logits: AnyArray, **given: Any) -> dict[str, AnyArray | None]:
+    """The operands for `adjusted`, from any of `bias`, `bitmask` and `vocab_size`."""
+    checks = {"bias": check_bias, "bitmask": check_bitmask, "vocab_size": check_vocab_size}
+    return {name: checks[name](value, logits) for name, value in given.items()}
 
 
 def allowed_by(bitmask: Array, width: int) -> Array:

@@ -1,5 +1,150 @@
-"""Not written yet."""
+"""The fused sampler, and the filter that it samples from."""
 
-Sample = NotImplemented
-filter_logits = NotImplemented
-sample = NotImplemented
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from jax import Array, ShapeDtypeStruct
+from jax.typing import ArrayLike
+
+from jaxdecode._ffi import Implementation, Kernel
+from jaxdecode._ops import noise, options, sample_twin
+from jaxdecode._ops.checks import align, as_logits
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Sample:
+    """What `sample` returns. Each field has the logits' leading shape.
+
+    Attributes:
+        token: The id drawn, int32. It is 0 in an invalid row.
+        logprob: The token's log-probability under the distribution sampled from.
+        raw_logprob: Its log-probability before any bias, mask, temperature or filter.
+        valid: False where nothing could be drawn. Both log-probabilities are then NaN.
+    """
+
+    token: Array
+    logprob: Array
+    raw_logprob: Array
+    valid: Array
+
+
+_filter_kernel = Kernel(
+    "filter_logits",
+    results=lambda logits, **_: [ShapeDtypeStruct(logits.shape, jnp.float32)],
+    twin=sample_twin.filter_logits,
+    smooth=sample_twin.smooth_filter_logits,
+)
+
+
+def _smooth_sample(
+    results: Sequence[Array], key: Array, counter: Array, fine: int, pure_jax: int, **operands: Any
+) -> Sequence[Array]:
+    # The kept set must come from the implementation that drew the token.
+    logits = operands.pop("logits")
+    (filtered,) = _filter_kernel(
+        {"logits": logits, **operands}, logits.ndim - 1, "xla" if pure_jax else None
+    )
+    return sample_twin.smooth_sample(results, filtered, logits, operands["vocab_size"])
+
+
+_sample_kernel = Kernel(
+    "sample",
+    results=lambda **_: [
+        ShapeDtypeStruct((), dtype) for dtype in (jnp.int32, jnp.float32, jnp.float32, jnp.bool_)
+    ],
+    twin=sample_twin.sample,
+    smooth=_smooth_sample,
+)
+
+
+def _operands(
+    logits: Any, temperature: Any, top_k: Any, top_p: Any, min_p: Any, **adjustments: Any
+) -> dict[str, Any]:
+    logits = as_logits(logits)
+    rows = logits.shape[:-1]
+    return {
+        "logits": logits,
+        "temperature": options.check_temperature(temperature, rows),
+        "top_k": options.TOP_K.per_row(top_k, rows),
+        "top_p": options.TOP_P.per_row(top_p, rows),
+        "min_p": options.MIN_P.per_row(min_p, rows),
+        **options.check_adjustments(logits, **adjustments),
+    }
+
+
+def filter_logits(
+    logits: ArrayLike,
+    *,
+    temperature: ArrayLike | None = 1.0,
+    top_k: ArrayLike | None = None,
+    top_p: ArrayLike | None = None,
+    min_p: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    bitmask: ArrayLike | None = None,
+    vocab_size: ArrayLike | None = None,
+    implementation: Implementation = None,
+) -> Array:
+    """The logits that `sample` draws from, given the same options.
+
+    Returns:
+        float32 `[..., V]`: `(logits + bias) / temperature` where kept and `-inf` elsewhere. A greedy
+        row keeps its best logit, undivided. An invalid row is NaN.
+    """
+    operands = _operands(
+        logits, temperature, top_k, top_p, min_p, bias=bias, bitmask=bitmask, vocab_size=vocab_size
+    )
+    return _filter_kernel(operands, operands["logits"].ndim - 1, implementation)[0]
+
+
+def sample(
+    key: ArrayLike,
+    logits: ArrayLike,
+    *,
+    temperature: ArrayLike | None = 1.0,
+    top_k: ArrayLike | None = None,
+    top_p: ArrayLike | None = None,
+    min_p: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    bitmask: ArrayLike | None = None,
+    vocab_size: ArrayLike | None = None,
+    mode: Literal["low", "high"] = "low",
+    implementation: Implementation = None,
+) -> Sample:
+    """Draws one token a row: the token of `jax.random.categorical(key, filter_logits(...))`.
+
+    The options apply in the order below. Each number is a scalar or one value a row, and may be
+    traced. None means off.
+
+    Args:
+        key: One PRNG key, or one a row.
+        logits: `[..., V]` in float32, bfloat16 or float16.
+        bias: `[V]` or `[..., V]`, added to the logits.
+        bitmask: int32 or uint32 `[..., ceil(V / 32)]`, as from `pack_bitmask`.
+        vocab_size: Ids from here on are padding, and are never drawn.
+        temperature: Divides the logits. Zero is greedy.
+        top_k: Keeps exactly the best k, ties going to the lower id. Zero or less is off.
+        top_p: Keeps a token if the probability ranked ahead of it, after top-k, is less than this.
+        min_p: Keeps a token if it is at least this many times as probable as the best.
+        mode: `"high"` draws finer noise, for tokens rarer than one in ten million. The token is
+            then no longer `jax.random.categorical`'s.
+        implementation: `"cuda"`, `"xla"`, or None for the kernel wherever it can run.
+    """
+    if mode not in ("low", "high"):
+        raise ValueError(f'mode must be "low" or "high", got {mode!r}')
+    operands = _operands(
+        logits, temperature, top_k, top_p, min_p, bias=bias, bitmask=bitmask, vocab_size=vocab_size
+    )
+    rows, width = operands["logits"].shape[:-1], operands["logits"].shape[-1]
+    words = noise.key_words(key)
+    if words.shape[:-1] not in ((), rows):
+        raise ValueError(
+            f"key must be one key, or one for each of the rows {rows}, got shape {words.shape[:-1]}"
+        )
+    operands["key"] = align("key", words, rows, 1)
+    operands["counter"] = noise.row_counters(rows, width) if words.ndim == 1 else None
+    static = {"fine": int(mode == "high"), "pure_jax": int(implementation == "xla")}
+    return Sample(*_sample_kernel(operands, len(rows), implementation, **static))

@@ -1,3 +1,83 @@
-"""Not written yet."""
+"""Softmax with a decoder's options."""
 
-softmax = NotImplemented
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, ShapeDtypeStruct
+from jax.typing import ArrayLike
+
+from jaxdecode._ffi import Implementation, Kernel
+from jaxdecode._ops import options
+from jaxdecode._ops.checks import Parameter, align, as_array, as_int32, as_logits
+from jaxdecode._ops.tempering import temper
+
+
+def _twin(
+    logits: Array,
+    temperature: Array,
+    finished: Array | None,
+    eos_id: Array | None,
+    log: int,
+    **adjustments: Array | None,
+) -> tuple[Array]:
+    x = options.adjusted(logits, **adjustments)
+    row = temper(x.max(-1), temperature)
+    valid, certain, token = row.valid, row.greedy, x.argmax(-1)
+    if finished is not None and eos_id is not None:
+        valid = jnp.where(finished, (eos_id >= 0) & (eos_id < x.shape[-1]), valid)
+        certain, token = certain | finished, jnp.where(finished, eos_id, token)
+    one_hot = jnp.where(options.token_ids(x) == token[..., None], np.float32(0), -np.inf)
+    log_weight = jnp.where((certain | ~valid)[..., None], one_hot, row.log_weight(x))
+    total = jnp.exp(log_weight).sum(-1, keepdims=True)
+    result = log_weight - jnp.log(total) if log else jnp.exp(log_weight) / total
+    return (jnp.where(valid[..., None], result, jnp.nan),)
+
+
+_kernel = Kernel(
+    "softmax",
+    results=lambda logits, **_: [ShapeDtypeStruct(logits.shape, jnp.float32)],
+    twin=_twin,
+)
+
+
+def softmax(
+    logits: ArrayLike,
+    *,
+    temperature: ArrayLike | None = 1.0,
+    bias: ArrayLike | None = None,
+    vocab_size: ArrayLike | None = None,
+    finished: ArrayLike | None = None,
+    eos_id: ArrayLike | None = None,
+    log: bool = False,
+    implementation: Implementation = None,
+) -> Array:
+    """Probabilities from logits, with `temperature`, `bias` and `vocab_size` as in `sample`.
+
+    Args:
+        logits: `[..., V]` in float32, bfloat16 or float16.
+        finished: A bool a row. A finished row puts all its mass on `eos_id`.
+        eos_id: One id, or one a row. `finished` needs it.
+        log: Whether to return log-probabilities. Static.
+        implementation: `"cuda"`, `"xla"`, or None for the kernel wherever it can run.
+
+    Returns:
+        float32 `[..., V]`. A greedy row puts all its mass on its best token. An invalid row is NaN.
+    """
+    logits = as_logits(logits)
+    rows, width = logits.shape[:-1], logits.shape[-1]
+    if not isinstance(log, bool | np.bool_):
+        raise TypeError(f"log must be a static bool, got {log!r}")
+    if finished is not None:
+        if eos_id is None:
+            raise ValueError("finished needs eos_id, the token that a finished row is given")
+        finished = align("finished", as_array("finished", finished), rows)
+        if finished.dtype != np.bool_:
+            raise TypeError(f"finished must be bool, got {finished.dtype}")
+    eos = Parameter("eos_id", as_int32, lambda i: (i >= 0) & (i < width), f"from 0 to {width - 1}")
+    operands = {
+        "logits": logits,
+        "temperature": options.check_temperature(temperature, rows),
+        "finished": finished,
+        "eos_id": eos.per_row(eos_id, rows),
+        **options.check_adjustments(logits, bias=bias, vocab_size=vocab_size),
+    }
+    return _kernel(operands, len(rows), implementation, log=int(log))[0]

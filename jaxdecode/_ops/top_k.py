@@ -1,3 +1,44 @@
-"""Not written yet."""
+"""The best k of each row."""
 
-top_k = NotImplemented
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+from jax import Array, ShapeDtypeStruct
+from jax.typing import ArrayLike
+
+from jaxdecode._ffi import Implementation, Kernel
+from jaxdecode._ops import ranking
+from jaxdecode._ops.checks import as_logits, static_int
+
+MAX_K = 8192
+
+
+def _gather(results: Sequence[Array], x: Array, k: int) -> tuple[Array, Array]:
+    return jnp.take_along_axis(x, results[-1], -1, mode="clip"), results[-1]
+
+
+_kernel = Kernel(
+    "top_k",
+    results=lambda x, k: (ShapeDtypeStruct((k,), x.dtype), ShapeDtypeStruct((k,), jnp.int32)),
+    twin=lambda x, k: _gather(ranking.best(x.astype(jnp.float32), k), x, k),
+    smooth=_gather,
+)
+
+
+def top_k(x: ArrayLike, k: int, *, implementation: Implementation = None) -> tuple[Array, Array]:
+    """The `k` largest elements along the last axis, like `jax.lax.top_k` but with no full sort.
+
+    The order is by value, descending, then by index. NaN comes first, and `-0.0` equals `0.0`.
+
+    Args:
+        x: `[..., V]` in float32, bfloat16 or float16.
+        k: A static int, at most `V` and at most 8192.
+        implementation: `"cuda"`, `"xla"`, or None for the kernel wherever it can run.
+
+    Returns:
+        The values, `[..., k]` in `x`'s dtype, and their int32 indices.
+    """
+    x = as_logits(x, "x")
+    k = static_int("k", k, 0, min(x.shape[-1], MAX_K))
+    values, indices = _kernel({"x": x}, x.ndim - 1, implementation, k=k)
+    return values, indices

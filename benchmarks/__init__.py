@@ -1,0 +1,1 @@
+"""Times jaxdecode beside its peers. Run it as `python -m benchmarks`."""

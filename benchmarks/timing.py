@@ -1,0 +1,98 @@
+"""Microseconds per call, as a decoding loop pays them.
+
+Calls run back to back on the device, inside one compiled loop or a replayed CUDA graph, so neither
+side pays for Python. Inputs stay in L2 where they fit, as logits do after the output projection.
+"""
+
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax import lax
+
+UNROLL = 8  # XLA captures a loop body as a CUDA graph only if it has several operations
+_REPEATS = 5
+
+
+def _seconds(run: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    run()
+    return time.perf_counter() - start
+
+
+def _median_us(run: Callable[[], object], calls: int) -> float:
+    run()
+    return statistics.median(_seconds(run) for _ in range(_REPEATS)) / calls * 1e6
+
+
+def compile_calls(
+    fn: Callable[..., Any], *args: Any, calls: int = 256, unroll: int = UNROLL
+) -> Callable[..., float]:
+    """Compiles a loop of `fn(key, *args)`. The result times it on arguments of the same shapes."""
+
+    def body(_: Any, carry: Any) -> Any:
+        keys, inputs, _ = carry
+        results: list[Any] = []
+        for i in range(unroll):
+            # Without the barrier XLA would merge the calls, or hoist them out of the loop.
+            keys, inputs, results = lax.optimization_barrier((keys, inputs, results))
+            results.append(fn(keys[i], *inputs))
+        return keys, inputs, results
+
+    def loop(keys: Any, inputs: Any) -> Any:
+        shapes = jax.eval_shape(fn, keys[0], *inputs)
+        results = [jax.tree.map(jax.numpy.zeros_like, shapes)] * unroll
+        return lax.fori_loop(0, calls // unroll, body, (keys, inputs, results))[2]
+
+    keys = [jax.random.key(i) for i in range(unroll)]
+    compiled = jax.jit(loop).lower(keys, args).compile()
+    return lambda *inputs: _median_us(lambda: jax.block_until_ready(compiled(keys, inputs)), calls)
+
+
+def call_us(fn: Callable[..., Any], *args: Any, calls: int = 256, unroll: int = UNROLL) -> float:
+    """Times `fn(key, *args)`. XLA copies the input of an in-place call here: use `carry_us`."""
+    args = jax.device_put(args)
+    return compile_calls(fn, *args, calls=calls, unroll=unroll)(*args)
+
+
+def carry_us(
+    step: Callable[..., Any], carry: Any, *args: Any, calls: int = 256, unroll: int = UNROLL
+) -> float:
+    """Times `carry = step(carry, *args)`, which may work in place."""
+
+    def body(_: Any, both: Any) -> Any:
+        for _ in range(unroll):
+            carry, inputs = lax.optimization_barrier(both)
+            both = step(carry, *inputs), inputs
+        return both
+
+    loop = jax.jit(lambda *both: lax.fori_loop(0, calls // unroll, body, both)[0], donate_argnums=0)
+    carry, args = jax.tree.map(jax.numpy.copy, carry), jax.device_put(args)
+
+    def run() -> None:
+        nonlocal carry
+        carry = jax.block_until_ready(loop(carry, args))
+
+    return _median_us(run, calls)
+
+
+def torch_us(fn: Callable[[], object], calls: int = 256) -> float:
+    """Times a PyTorch peer from a replayed CUDA graph, its best case."""
+    import torch
+
+    for _ in range(3):
+        fn()
+    torch.cuda.synchronize()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for _ in range(UNROLL):
+            fn()
+
+    def run() -> None:
+        for _ in range(calls // UNROLL):
+            graph.replay()
+        torch.cuda.synchronize()
+
+    return _median_us(run, calls)

@@ -1,0 +1,150 @@
+"""Where top-k and top-p cut a row, in pure JAX and with no sort of the vocabulary.
+
+Most rows are settled by a shortlist of their best tokens, and the rest by bisection. XLA orders a
+float sum by the array's shape, so masses are summed as integers or in a fixed order: a row's cut
+then depends on that row alone.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxdecode._ops import ranking
+from jaxdecode._ops.options import token_ids
+from jaxdecode._ops.tempering import Tempering
+
+SHORTLIST = 1024
+_LIMB = 2.0**20  # SHORTLIST limbs add up within int32
+_FOLD = 8
+
+
+class Cut(NamedTuple):
+    """The last token kept in each row."""
+
+    value: Array
+    id: Array
+
+    def keeps(self, values: Array, ids: Array) -> Array:
+        value, last = self.value[..., None], self.id[..., None]
+        return (values > value) | ((values == value) & (ids <= last))
+
+
+def _choose(condition: Array, a: Cut, b: Cut) -> Cut:
+    return Cut(*(jnp.where(condition, x, y) for x, y in zip(a, b, strict=True)))
+
+
+def _when(needed: Array, compute: Callable[[], Cut], otherwise: Cut) -> Cut:
+    """`compute()` in the rows that need it. It does not run if none does."""
+    return lax.cond(needed.any(), lambda: _choose(needed, compute(), otherwise), lambda: otherwise)
+
+
+def _in_fixed_point(add: Callable[[Array], Array], weights: Array) -> Array:
+    """`add(weights)` for up to SHORTLIST weights in [0, 1], exact to 40 bits in any order."""
+    high = jnp.floor(weights * _LIMB)
+    low = jnp.round((weights * _LIMB - high) * _LIMB)
+    high, low = (add(limb.astype(jnp.int32)).astype(jnp.float32) for limb in (high, low))
+    return (high + low / _LIMB) / _LIMB
+
+
+def _folded(x: Array, fill: float) -> list[Array]:
+    parts = ranking.in_chunks(x, -(-x.shape[-1] // _FOLD), fill)
+    return [parts[..., i, :] for i in range(parts.shape[-2])]
+
+
+def _mass(parts: list[Array]) -> Array:
+    """The sum of `_folded` weights. Folding first makes the integer sums cheap."""
+    means, scale = functools.reduce(jnp.add, parts) / _FOLD, float(_FOLD)
+    while True:
+        chunks = ranking.in_chunks(means, SHORTLIST, 0)
+        sums = _in_fixed_point(lambda limb: limb.sum(-1, dtype=jnp.int32), chunks)
+        if sums.shape[-1] == 1:
+            return sums[..., 0] * scale
+        means, scale = sums / SHORTLIST, scale * SHORTLIST
+
+
+def _bisect(reaches: Callable[[Array], Array], rows: tuple[int, ...], bits: int) -> Array:
+    """The highest value, as `ranking.to_order` gives it, for which `reaches` holds."""
+
+    def step(i: Array, low: Array) -> Array:
+        trial = low + (np.int32(1) << (31 - i).astype(jnp.int32))  # the first step wraps to zero
+        return jnp.where(reaches(trial[..., None]), trial, low)
+
+    return lax.fori_loop(0, bits, step, jnp.full(rows, np.iinfo(np.int32).min, jnp.int32))
+
+
+def _cut_at(order: Array, level: Array, ties: Array) -> Cut:
+    """Keeps what lies above `level`, and the first `ties` tokens that lie on it."""
+    seen = jnp.cumsum(order == level[..., None], -1, dtype=jnp.int32)
+    return Cut(ranking.from_order(level), (seen < ties[..., None]).sum(-1, dtype=jnp.int32))
+
+
+def _cut_by_count(x: Array, k: Array, bits: int) -> Cut:
+    order = ranking.to_order(x)
+    level = _bisect(lambda low: (order >= low).sum(-1, dtype=jnp.int32) >= k, k.shape, bits)
+    return _cut_at(order, level, k - (order > level[..., None]).sum(-1, dtype=jnp.int32))
+
+
+def _cut_by_mass(x: Array, row: Tempering, within: Cut, p: Array, bits: int) -> Cut:
+    order = ranking.to_order(x)
+    weights = jnp.where(within.keeps(x, token_ids(x)), jnp.exp(row.log_weight(x)), 0)
+    parts = list(zip(_folded(order, 0), _folded(weights, 0), strict=True))
+
+    def mass_from(low: Array) -> Array:
+        return _mass([jnp.where(o >= low, w, 0) for o, w in parts])
+
+    target = p * _mass([w for _, w in parts])
+    level = _bisect(lambda low: mass_from(low) >= target, p.shape, bits)
+    tie_weight = jnp.exp(row.log_weight(ranking.from_order(level)[..., None]))[..., 0]
+    ties = jnp.ceil((target - mass_from(level[..., None] + 1)) / tie_weight)
+    cut = _cut_at(order, level, jnp.where(ties > 1, ties, 1).astype(jnp.int32))
+    return _choose(within.keeps(cut.value[..., None], cut.id[..., None])[..., 0], cut, within)
+
+
+def shortlist(x: Array, needed: Array, widths: list[int]) -> tuple[Array, Array]:
+    """The best values and ids, as many as the neediest row wants, padded to the widest size."""
+    widths = sorted({min(width, x.shape[-1]) for width in widths})
+
+    def take(width: int) -> tuple[Array, Array]:
+        values, ids = ranking.best(x, width)
+        return ranking.pad_last(values, widths[-1], -np.inf), ranking.pad_last(ids, widths[-1], 0)
+
+    tier = (needed.max() > np.array(widths[:-1], np.int32)).sum(dtype=jnp.int32)
+    return lax.switch(tier, [functools.partial(take, width) for width in widths])
+
+
+def find_cut(
+    x: Array, values: Array, ids: Array, row: Tempering, k: Array, p: Array | None, bits: int
+) -> tuple[Cut, Array]:
+    """Each row's cut, and whether it lies within the shortlist `values`, `ids`.
+
+    `k` is from 1 to V, where V is off. Only the first `bits` bits of `x`'s values can be set.
+    """
+    vocab, width = x.shape[-1], values.shape[-1]
+    short, count = k <= width, jnp.minimum(k, width)
+    if p is not None:
+        weights = jnp.exp(row.log_weight(values))
+        through = _in_fixed_point(lambda limb: jnp.cumsum(limb, -1, dtype=jnp.int32), weights)
+        total = ranking.pick(through, count - 1)
+        open_ended = (p < 1) & (k == vocab) & ~short
+        if width < vocab:
+            total = lax.cond(
+                open_ended.any(),
+                lambda: jnp.where(open_ended, _mass(_folded(jnp.exp(row.log_weight(x)), 0)), total),
+                lambda: total,
+            )
+        nucleus = 1 + (through < (p * total)[..., None]).sum(-1, dtype=jnp.int32)
+        count = jnp.where(p < 1, jnp.minimum(count, nucleus), count)
+        short |= open_ended & (nucleus <= width)
+
+    cut = Cut(ranking.pick(values, count - 1), ranking.pick(ids, count - 1))
+    cut = _choose(short, cut, Cut(jnp.full_like(cut.value, -jnp.inf), cut.id))
+    if 1 < width < vocab:
+        by_count = _when(~short & (k < vocab), lambda: _cut_by_count(x, k, bits), cut)
+        if p is None:
+            return by_count, short
+        cut = _when(~short & (p < 1), lambda: _cut_by_mass(x, row, by_count, p, bits), by_count)
+    return cut, short
