@@ -1,0 +1,9 @@
+"""Small real models to decode with: Llama and GPT-NeoX, from Hugging Face checkpoints.
+
+`python -m jaxdecode.demo` is their command line. Loading a checkpoint needs the `demo` extra.
+"""
+
+from jaxdecode.demo._model import Cache, Model
+from jaxdecode.demo._tokenizer import Tokenizer
+
+__all__ = ["Cache", "Model", "Tokenizer"]

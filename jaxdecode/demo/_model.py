@@ -1,0 +1,176 @@
+"""A causal language model and its KV cache, in the form that `jaxdecode.generate` drives."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
+
+import jaxdecode as jd
+from jaxdecode.demo import _gpt_neox, _llama
+from jaxdecode.demo._checkpoint import Source, Tensors, fetch, read_json
+from jaxdecode.demo._config import Config, parse_config
+from jaxdecode.demo._layers import Attention, KeysValues, Reader, Weights, linear, read_affine
+
+_ARCHITECTURES = {"llama": _llama, "gpt_neox": _gpt_neox}
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Cache:
+    """The `model_state` of `generate`.
+
+    Attributes:
+        layers: each layer's keys and values, `[rows, kv_heads, slots, head_size]`.
+        mask: bool `[rows, slots]`, False on the prompt's padding.
+        start: the slot of the first generated token, which is `generate`'s `cache_start`.
+    """
+
+    layers: list[KeysValues]
+    mask: Array
+    start: int = dataclasses.field(metadata={"static": True})
+
+    @property
+    def axes(self) -> Any:
+        """`generate`'s `state_axes`."""
+        axes: dict[str, Any] = {"layers": jd.KVCache(0, 2), "mask": jd.Tiled(0)}
+        return dataclasses.replace(self, **axes)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Model:
+    """A Llama or GPT-NeoX model. It is a pytree: pass it to a jitted function as an argument."""
+
+    weights: Weights = dataclasses.field(repr=False)
+    config: Config = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def load(cls, source: Source, *, dtype: DTypeLike = jnp.float32) -> "Model":
+        """Loads a checkpoint by its name on Hugging Face, or from a folder."""
+        dtype = _check_dtype(dtype)
+        config = parse_config(read_json(fetch(source, "config.json")))
+        tensors = Tensors(source)
+        return cls._read(config, lambda *which: jnp.asarray(tensors.read(*which).astype(dtype)))
+
+    @classmethod
+    def random(
+        cls, config: Mapping[str, Any], key: Array, *, dtype: DTypeLike = jnp.float32
+    ) -> "Model":
+        """Seeded weights, made on the device, for the contents of a `config.json`."""
+        dtype = _check_dtype(dtype)
+        deviation, count = config.get("initializer_range", 0.02), itertools.count()
+
+        def draw(name: str, shape: tuple[int, ...]) -> Array:
+            if name.endswith("norm.weight"):
+                return jnp.ones(shape, dtype)
+            return _normal(key, next(count), deviation, shape, dtype)
+
+        return cls._read(parse_config(config), draw)
+
+    @classmethod
+    def _read(cls, config: Config, read: Reader) -> "Model":
+        architecture = _ARCHITECTURES[config.model_type]
+        table = (config.vocab_size, config.hidden_size)
+        weights = {
+            "embedding": read_affine(read, architecture.EMBEDDING, table, bias=False),
+            "layers": [architecture.read_layer(config, read, i) for i in range(config.num_layers)],
+            "norm": architecture.read_norm(config, read, architecture.FINAL_NORM),
+        }
+        if not config.tied_embeddings:
+            weights["head"] = read_affine(read, architecture.HEAD, table, bias=False)
+        return cls(weights, config)
+
+    @property
+    def dtype(self) -> jnp.dtype:
+        """The dtype of the weights, the cache and the logits."""
+        return self.weights["embedding"]["weight"].dtype
+
+    def prefill(self, prompt: ArrayLike, max_new_tokens: int) -> tuple[Cache, Array]:
+        """Reads the prompts.
+
+        Args:
+            prompt: token ids `[B, L]`. Negative ids are padding, on either side.
+            max_new_tokens: how many more tokens the cache has room for. Static.
+
+        Returns:
+            The cache, and the logits `[B, V]` after each prompt's last token. They are NaN for a
+            prompt with no token, or with an id outside the vocabulary.
+        """
+        prompt = jnp.asarray(prompt)
+        if prompt.ndim != 2 or not prompt.size or not jnp.issubdtype(prompt.dtype, jnp.integer):
+            raise ValueError(
+                f"prompt must be token ids [B, L], not empty, got {prompt.dtype} {prompt.shape}"
+            )
+        length, limit = prompt.shape[1], self.config.max_positions
+        if not 0 <= max_new_tokens <= limit - length:
+            raise ValueError(
+                f"max_new_tokens must be 0 or more, and fit in the model's {limit} positions "
+                f"after the prompt's {length}, got {max_new_tokens}"
+            )
+        return self._prefill(prompt, max_new_tokens)
+
+    @functools.partial(jax.jit, static_argnums=2)
+    def _prefill(self, prompt: Array, max_new_tokens: int) -> tuple[Cache, Array]:
+        (rows, length), config = prompt.shape, self.config
+        real = prompt >= 0
+        shape = (rows, config.num_kv_heads, length + max_new_tokens, config.head_size)
+        empty = jnp.zeros(shape, self.dtype)
+        mask = jnp.pad(real, [(0, 0), (0, max_new_tokens)], constant_values=True)
+        cache = Cache([(empty, empty)] * config.num_layers, mask, length)
+        cache, x = self._forward(cache, prompt, real.cumsum(axis=1) - 1, 0)
+        last = jnp.where(real, jnp.arange(length), -1).max(axis=1)
+        return cache, self._logits(x[jnp.arange(rows), last], last[:, None] >= 0)
+
+    def step(self, cache: Cache, tokens: Array, step: Array | int) -> tuple[Cache, Array]:
+        """The `step_fn` of `generate`: takes `tokens [rows]`, and gives logits `[rows, V]`.
+
+        `step` counts generated tokens from 0. Once the cache is full the logits are NaN.
+        """
+        slot = cache.start + step
+        positions = cache.mask[:, : cache.start].sum(axis=1, keepdims=True) + step
+        cache, x = self._forward(cache, tokens[:, None], positions, slot)
+        return cache, self._logits(x[:, 0], slot < cache.mask.shape[1])
+
+    def _forward(
+        self, cache: Cache, tokens: Array, positions: Array, slot: Array | int
+    ) -> tuple[Cache, Array]:
+        layer = _ARCHITECTURES[self.config.model_type].layer
+        attention = Attention.at(self.config, slot, positions, cache.mask)
+        x = jnp.take(self.weights["embedding"]["weight"], jnp.maximum(tokens, 0), axis=0)
+        layers = []
+        # Unrolled: a scan over stacked layers would copy each layer's cache out and back.
+        with self._precision():
+            for weights, past in zip(self.weights["layers"], cache.layers, strict=True):
+                x, past = layer(self.config, weights, x, attention, past)
+                layers.append(past)
+        return dataclasses.replace(cache, layers=layers), x
+
+    def _logits(self, x: Array, valid: Array | bool) -> Array:
+        x = _ARCHITECTURES[self.config.model_type].norm(self.config, self.weights["norm"], x)
+        head = self.weights["embedding" if self.config.tied_embeddings else "head"]
+        with self._precision():
+            return linear(head, jnp.where(valid, x, jnp.nan))
+
+    def _precision(self) -> AbstractContextManager[None]:
+        """Left alone, a GPU multiplies float32 with 10 bits of mantissa."""
+        return jax.default_matmul_precision("highest" if self.dtype == jnp.float32 else "default")
+
+
+def _check_dtype(dtype: DTypeLike) -> jnp.dtype:
+    dtype = jnp.dtype(dtype)
+    if dtype not in (jnp.float32, jnp.bfloat16, jnp.float16):
+        raise TypeError(f"dtype must be float32, bfloat16 or float16, got {dtype}")
+    return dtype
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4))
+def _normal(key: Array, index: int, deviation: float, shape: tuple[int, ...], dtype: Any) -> Array:
+    noise = jax.random.normal(jax.random.fold_in(key, index), shape, jnp.float32)
+    return (deviation * noise).astype(dtype)

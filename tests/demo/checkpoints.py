@@ -1,0 +1,73 @@
+"""The checkpoints and prompts that the demo's tests share with their record of Transformers."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+from safetensors.numpy import save_file
+
+RECORD = Path(__file__).with_name("transformers_record.json")
+PYTHIA, SMOLLM = "EleutherAI/pythia-14m", "HuggingFaceTB/SmolLM2-135M-Instruct"
+PROMPTS = ["What is the capital of France?", "Name three colours of the rainbow, s'il vous plaît."]
+NEW_TOKENS = 16
+TINY_PROMPTS = [[5, 9, 2], [7, 1, 30, 4, 4, 18, 11]]
+
+_SIZES = {
+    "vocab_size": 40,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+}
+_LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
+# Between them, these take every switch that the two real checkpoints leave alone.
+TINY = {
+    "llama3": {
+        "model_type": "llama",
+        **_SIZES,
+        "num_key_value_heads": 2,
+        "head_dim": 16,
+        "attention_bias": True,
+        "mlp_bias": True,
+        "rope_parameters": {"rope_theta": 500.0, **_LLAMA3_ROPE},
+    },
+    "linear_rope": {
+        "model_type": "llama",
+        **_SIZES,
+        "tie_word_embeddings": True,
+        "rope_theta": 100.0,
+        "rope_scaling": {"type": "linear", "factor": 2.0},
+    },
+    "sequential_neox": {
+        "model_type": "gpt_neox",
+        **_SIZES,
+        "use_parallel_residual": False,
+        "attention_bias": False,
+        "rope_parameters": {"rope_theta": 50.0, "partial_rotary_factor": 0.5},
+    },
+}
+
+
+def write_checkpoint(folder, config, shapes, shards=1):
+    """Saves seeded tensors of these names and shapes, as `save_pretrained` lays them out."""
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    random = np.random.RandomState(0)  # its stream is frozen across NumPy versions
+    tensors = {
+        name: np.float32(name.endswith("norm.weight") + 0.25 * random.randn(*shapes[name]))
+        for name in sorted(shapes)
+    }
+    if shards == 1:
+        save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+        return folder
+    files = {name: f"model-{i % shards}.safetensors" for i, name in enumerate(tensors)}
+    for file in set(files.values()):
+        save_file({name: t for name, t in tensors.items() if files[name] == file}, folder / file)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    return folder
