@@ -1,4 +1,82 @@
-"""Not written yet."""
+"""Says where the beams are in each leaf of a model's state."""
 
-KVCache = NotImplemented
-Tiled = NotImplemented
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxdecode._ops.checks import static_int
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiled:
+    """A leaf that is the same in all beams of an entry, such as an encoder's output.
+
+    It is tiled once along its batch axis `axis`, and never reordered.
+    """
+
+    axis: int = 0
+
+
+@dataclasses.dataclass(frozen=True)
+class KVCache:
+    """A leaf with a slot for each token along `time_axis`. A reorder moves only some slots."""
+
+    batch_axis: int
+    time_axis: int
+
+
+LeafAxes = int | Tiled | KVCache | None
+
+
+def leaf_axes(axes: Any, tree: Any, name: str = "axes") -> list[LeafAxes]:
+    """Spreads the prefix tree `axes` over `tree`, giving one entry for each of its leaves.
+
+    Every axis comes back checked and not negative, and a scalar's entry is None. Errors call the
+    argument `name`.
+    """
+    entries, prefix = jax.tree.flatten(axes, is_leaf=lambda entry: entry is None)
+    try:
+        subtrees = prefix.flatten_up_to(tree)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{name} must be a prefix of the tree it describes: {error}") from None
+    spread = [e for e, sub in zip(entries, subtrees, strict=True) for _ in jax.tree.leaves(sub)]
+    return [
+        _resolve(name, entry, label, np.shape(leaf))
+        for entry, label, leaf in zip(spread, leaf_labels(tree), jax.tree.leaves(tree), strict=True)
+    ]
+
+
+def leaf_labels(tree: Any) -> list[str]:
+    """What an error calls each leaf."""
+    paths = (jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(tree))
+    return [f"leaf {path}" if path else "the array" for path in paths]
+
+
+def batch_axis(entry: int | Tiled | KVCache) -> int:
+    if isinstance(entry, KVCache):
+        return entry.batch_axis
+    return entry.axis if isinstance(entry, Tiled) else entry
+
+
+def _resolve(name: str, entry: Any, label: str, shape: tuple[int, ...]) -> LeafAxes:
+    if not isinstance(entry, LeafAxes | np.integer):
+        raise TypeError(f"{name} must hold ints, None, Tiled or KVCache, got {entry!r:.60}")
+    if entry is None or not shape:
+        return None
+
+    def axis(value: Any) -> int:
+        what = f"the axis in {name} for {label} of shape {shape}"
+        return static_int(what, value, -len(shape), len(shape) - 1) % len(shape)
+
+    if isinstance(entry, Tiled):
+        return Tiled(axis(entry.axis))
+    if not isinstance(entry, KVCache):
+        return axis(entry)
+    cache = KVCache(axis(entry.batch_axis), axis(entry.time_axis))
+    if cache.batch_axis == cache.time_axis:
+        raise ValueError(
+            f"{name} must name two different axes of {label} of shape {shape}, got {entry}"
+        )
+    return cache

@@ -1,3 +1,105 @@
-"""Not written yet."""
+"""Repetition, presence and frequency penalties, from each row's tokens so far."""
 
-apply_penalties = NotImplemented
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, ShapeDtypeStruct
+from jax.typing import ArrayLike
+
+from jaxdecode._ffi import Implementation, Kernel, check_implementation
+from jaxdecode._ops.checks import AnyArray, Parameter, align, as_float32, as_int32, as_logits
+
+REPETITION = Parameter(
+    "repetition", as_float32, lambda r: (r > 0) & (r < np.inf), "positive and finite"
+)
+PRESENCE = Parameter("presence", as_float32, lambda p: abs(p) < np.inf, "finite")
+FREQUENCY = Parameter("frequency", as_float32, lambda f: abs(f) < np.inf, "finite")
+_PARAMETERS = (REPETITION, PRESENCE, FREQUENCY)
+
+
+def _counts(tokens: Array, width: int) -> Array:
+    def count(row: Array) -> Array:
+        # JAX would count a negative index from the end.
+        return jnp.zeros(width, jnp.int32).at[jnp.where(row < 0, width, row)].add(1, mode="drop")
+
+    return jnp.vectorize(count, signature="(t)->(v)")(tokens)
+
+
+def _twin(logits: Array, generated: Array, prompt: Array | None, **values: Any) -> list[Array]:
+    given = {name: value[..., None] for name, value in values.items() if value is not None}
+    x, counts = logits, _counts(generated, logits.shape[-1])
+    if (repetition := given.get("repetition")) is not None:
+        seen = counts if prompt is None else counts + _counts(prompt, logits.shape[-1])
+        x = jnp.where(seen > 0, jnp.where(x > 0, x / repetition, x * repetition), x)
+    lowered = x - given.get("presence", 0) - given.get("frequency", 0) * counts.astype(x.dtype)
+    x = jnp.where(counts > 0, lowered, x)
+    for parameter in _PARAMETERS:
+        if parameter.name in given:
+            x = jnp.where(parameter.holds(given[parameter.name]), x, jnp.nan)
+    return [x]
+
+
+def _scratch(
+    generated: ShapeDtypeStruct, prompt: ShapeDtypeStruct | None, **_: Any
+) -> list[ShapeDtypeStruct]:
+    length = generated.size + (0 if prompt is None else prompt.size)
+    return [ShapeDtypeStruct((length,), jnp.float32), ShapeDtypeStruct((length,), bool)]
+
+
+_PENALTIES = Kernel(
+    "apply_penalties",
+    results=lambda logits, **_: [logits],
+    twin=_twin,
+    scratch=_scratch,
+    in_place=True,
+)
+
+
+def _check_history(name: str, tokens: Any, rows: tuple[int, ...]) -> AnyArray:
+    array = align(name, as_int32(name, tokens), rows, 1)
+    return array if array.shape[-1] else np.full((*array.shape[:-1], 1), -1, np.int32)
+
+
+def apply_penalties(
+    logits: ArrayLike,
+    generated: ArrayLike,
+    *,
+    prompt: ArrayLike | None = None,
+    repetition: ArrayLike | None = None,
+    presence: ArrayLike | None = None,
+    frequency: ArrayLike | None = None,
+    implementation: Implementation = None,
+) -> Array:
+    """Lowers the logits of tokens that a row has already seen.
+
+    Each penalty is a scalar or one value a row, and None is off. They act in the order below. A
+    row whose penalty is a bad value in a JAX array comes back as NaN.
+
+    Args:
+        logits: `[..., V]`.
+        generated: int `[..., T]`. Negative ids are padding, and ids from V on are ignored.
+        prompt: int `[..., P]`, likewise. Only `repetition` sees it.
+        repetition: Divides a positive logit and multiplies a negative one, once for each distinct
+            token of `generated` and `prompt`.
+        presence: Subtracted once from each distinct token of `generated`.
+        frequency: Subtracted for each occurrence in `generated`.
+        implementation: "cuda", "xla", or None to choose by platform.
+
+    Returns:
+        float32 `[..., V]`.
+    """
+    check_implementation(implementation)
+    # XLA can fuse the upcast into whatever made the logits. The kernel then edits them in place.
+    x = jnp.asarray(as_logits(logits), jnp.float32)
+    rows = x.shape[:-1]
+    generated = _check_history("generated", generated, rows)
+    prompt = None if prompt is None else _check_history("prompt", prompt, rows)
+    values = {
+        parameter.name: parameter.per_row(value, rows)
+        for parameter, value in zip(_PARAMETERS, (repetition, presence, frequency), strict=True)
+    }
+    if all(value is None for value in values.values()):
+        return x
+    history = {"generated": generated, "prompt": None if repetition is None else prompt}
+    return _PENALTIES({"logits": x, **history, **values}, len(rows), implementation)[0]
