@@ -1,9 +1,16 @@
-"""Not written yet."""
+"""The two strategies, and the loop that runs either."""
 
-BeamSearch = NotImplemented
-BeamState = NotImplemented
-FinishReason = NotImplemented
-Generation = NotImplemented
-Sampler = NotImplemented
-SamplerState = NotImplemented
-generate = NotImplemented
+from jaxdecode._decoding.beam_search import BeamSearch, BeamState
+from jaxdecode._decoding.generate import generate
+from jaxdecode._decoding.results import FinishReason, Generation
+from jaxdecode._decoding.sampler import Sampler, SamplerState
+
+__all__ = [
+    "BeamSearch",
+    "BeamState",
+    "FinishReason",
+    "Generation",
+    "Sampler",
+    "SamplerState",
+    "generate",
+]

@@ -1,0 +1,382 @@
+"""Beam search by Transformers' rules, a step at a time."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, ClassVar, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxdecode._decoding.arguments import Option
+from jaxdecode._decoding.results import FinishReason, Generation, is_running, reason_for
+from jaxdecode._decoding.rows import placed_like_rows, select_rows, take, take_rows, write_column
+from jaxdecode._decoding.strategy import Strategy
+from jaxdecode._decoding.trail import Trail
+from jaxdecode._ops.beam_candidates import MAX_BEAMS, BeamCandidates, beam_candidates
+from jaxdecode._ops.checks import Parameter, static_int
+from jaxdecode._ops.options import DIVERSITY_RATE
+from jaxdecode._ops.penalties import apply_penalties
+from jaxdecode._ops.softmax import softmax
+from jaxdecode._ops.top_k import MAX_K, top_k
+
+# Up to this many values, comparing all pairs fuses with its neighbours and beats a selection.
+_ALL_PAIRS = 128
+
+LENGTH_PENALTY = Parameter("length_penalty", holds=np.isfinite, expected="finite")
+LENGTH_OFFSET = Parameter(
+    "length_offset", holds=lambda x: (x >= 0) & (x < np.inf), expected="finite, and zero or more"
+)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class BeamState:
+    """A `BeamSearch` between two steps. Row `b * K + k` is beam `k` of entry `b`.
+
+    Attributes:
+        tokens: int32 `[rows]`, the model's next input. `pad_id` in a row with no live beam.
+        parents: int32 `[B, K]`, the beam that each one continues. Reorder the model's state by it
+            before the next model call.
+        reorder_start: int32 `[B, K]`, the first generated position at which the row's old tokens
+            differ from its parent's.
+        done: bool `[B]`.
+        step: int32 scalar, the number of steps taken.
+        scores: float32 `[B, K]`, the beams' summed log-probabilities. `-inf` where none is live.
+        generated: int32 `[rows, T]`, the tokens so far and then -1.
+        prompt: int32 `[rows, L]` padded with -1. Like `generated`, it is kept only for a processor
+            or a repetition penalty.
+    """
+
+    tokens: Array
+    parents: Array
+    reorder_start: Array
+    done: Array
+    step: Array
+    scores: Array
+    generated: Array | None
+    prompt: Array | None
+    depth: Array  # [B]: the number of tokens in each beam of the entry
+    shared: Array  # [B, K, K]: the number of leading tokens that two rows have in common
+    pool: Array  # [B, K]: the best finished scores, in order. The trail holds their tokens
+    trail: Trail
+    constraint: Any
+    logits_width: int = dataclasses.field(metadata={"static": True})
+
+    @property
+    def lengths(self) -> Array:
+        """int32 `[rows]`, the number of tokens so far."""
+        return jnp.broadcast_to(self.depth[:, None], self.scores.shape).reshape(-1)
+
+
+@jax.tree_util.register_pytree_with_keys_class
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class BeamSearch(Strategy):
+    """Finds the hypotheses that Transformers' beam search finds, best first.
+
+    Pass it to `generate`, or call it from your own loop. It is a pytree. `num_beams`,
+    `max_new_tokens`, `num_return`, `early_stopping` and `implementation` are static. Every other
+    number is a leaf, one for the batch or one for each entry, so new values do not recompile.
+
+    Args:
+        num_beams: K, from 1 to 1024. A sequence gives the width at each step, its last value
+            holding from there on; K is then the largest.
+        max_new_tokens: T, the width of the output.
+        eos_id: One id, a set of ids, or a set for each entry as `[B, E]` padded with -1.
+        pad_id: Fills the output after a hypothesis's end.
+        num_return: How many hypotheses to return. None returns all K.
+        length_penalty, length_offset: A hypothesis of L tokens scores
+            `sum / ((length_offset + L) / (length_offset + 1)) ** length_penalty`.
+        early_stopping: When an entry with K finished hypotheses is done. True: at once. False:
+            when its best live beam, scored at its present length, does not beat the worst of
+            them. "never": the same, but scored at `max_new_tokens` if the penalty is positive.
+        diversity_rate, bias, vocab_size, implementation: As for `beam_candidates`.
+        repetition_penalty: As for `apply_penalties`, on log-probabilities.
+        constraint: One of `jaxdecode.constraints`, or any pytree with their four methods.
+        processor: `processor(logprobs[rows, V], state) -> logprobs`, with a `BeamState`. Its
+            result is not normalised again.
+    """
+
+    num_beams: int | Sequence[int]
+    num_return: int | None = None
+    length_penalty: Any = 1.0
+    length_offset: Any = 0.0
+    early_stopping: bool | Literal["never"] = False
+    diversity_rate: Any = None
+
+    _STATIC: ClassVar[tuple[str, ...]] = (
+        *Strategy._STATIC,
+        "num_beams",
+        "num_return",
+        "early_stopping",
+    )
+    _OPTIONS: ClassVar[dict[str, Option]] = {
+        **Strategy._OPTIONS,
+        "length_penalty": Option(LENGTH_PENALTY.check),
+        "length_offset": Option(LENGTH_OFFSET.check),
+        "diversity_rate": Option(DIVERSITY_RATE.check),
+    }
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        given: Any = self.num_beams
+        varies = isinstance(given, list | tuple | range) or np.ndim(given) > 0
+        widths = tuple(
+            static_int("num_beams", k, 1, MAX_BEAMS) for k in (given if varies else [given])
+        )
+        if not widths:
+            raise ValueError("num_beams must hold at least one width, got none")
+        self._set("num_beams", widths if varies else widths[0])
+        if self.num_return is not None:
+            self._set("num_return", static_int("num_return", self.num_return, 1, self.width))
+        if not isinstance(self.early_stopping, bool) and self.early_stopping != "never":
+            raise ValueError(
+                f'early_stopping must be True, False or "never", got {self.early_stopping!r}'
+            )
+
+    @property
+    def width(self) -> int:
+        return self.num_beams if isinstance(self.num_beams, int) else max(self.num_beams)
+
+    @property
+    def _candidates_per_beam(self) -> int:
+        """So many that K go on even if every beam ranks all its EOS ids first."""
+        return 2 if self.eos_id is None else 1 + self.eos_id.shape[-1]
+
+    def init(
+        self,
+        batch_size: int,
+        logits_width: int,
+        *,
+        key: Any = None,
+        prompt: Any = None,
+        prompt_mask: Any = None,
+    ) -> BeamState:
+        """The state before the first token. The arguments are `Sampler.init`'s; `key` is unused."""
+        prompt, constraint_state = self._begin(batch_size, logits_width, prompt, prompt_mask)
+        width, rows = self.width, batch_size * self.width
+        if self._candidates_per_beam * width > MAX_K:
+            raise ValueError(
+                f"num_beams times (1 + the number of ids in eos_id) must be at most "
+                f"{MAX_K}, got {width} times {self._candidates_per_beam}"
+            )
+        # A bad value in a traced option leaves its entry no beam to start from.
+        sound = jnp.isfinite(self.length_penalty) & LENGTH_OFFSET.holds(self.length_offset)
+        beams = lax.broadcasted_iota(jnp.int32, (batch_size, width), 1)
+        scores = jnp.where((beams == 0) & sound.reshape(-1, 1), np.float32(0), -np.inf)
+        complete = self._complete(constraint_state, rows).reshape(batch_size, width)[:, 0]
+        reason = reason_for(eos=False, stop=complete, length=self.max_new_tokens == 0)
+        history = jnp.full((rows, self.max_new_tokens), -1, jnp.int32) if self._rescores else None
+        return BeamState(
+            tokens=jnp.broadcast_to(self._per_row("pad_id"), rows),
+            parents=beams,
+            reorder_start=jnp.zeros_like(beams),
+            done=~is_running(reason),
+            step=jnp.zeros((), jnp.int32),
+            scores=scores,
+            generated=history,
+            prompt=prompt,
+            depth=jnp.zeros(batch_size, jnp.int32),
+            shared=jnp.zeros((batch_size, width, width), jnp.int32),
+            pool=jnp.full((batch_size, width), -np.inf, jnp.float32),
+            trail=Trail.start(scores, reason, self.max_new_tokens),
+            constraint=constraint_state,
+            logits_width=logits_width,
+        )
+
+    def step(self, state: BeamState, logits: Any, active: Any = None) -> BeamState:
+        """Extends the beams by logits `[rows, V]`. At the first step only beam 0's row counts.
+
+        An entry whose `active` (bool `[B]`) is False stays as it is, each beam its own parent.
+        """
+        logits, active = self._check_step(state, logits, active)
+        if not self._rescores:
+            return self._advance(logits, None, state, active)
+        logprobs = softmax(
+            logits,
+            vocab_size=self._per_row("vocab_size"),
+            log=True,
+            implementation=self.implementation,
+        )
+        return self._advance(logprobs, self._process(logprobs, state), state, active)
+
+    def finalize(self, state: BeamState) -> Generation:
+        """The best hypotheses. In an entry that is not done, live beams compete as `RUNNING`."""
+        return self._collect(state.done, state)
+
+    @property
+    def _rescores(self) -> bool:
+        """Whether anything acts on the log-probabilities, and so needs each beam's tokens."""
+        return self.processor is not None or self.repetition_penalty is not None
+
+    @placed_like_rows
+    def _advance(
+        self, logits: Array, processed: Array | None, state: BeamState, active: Array | None
+    ) -> BeamState:
+        width = self.width
+        awake = jnp.ones_like(state.done) if active is None else active
+        moves = awake & ~state.done
+        depth = state.depth + 1
+        found = self._candidates(logits, processed, state)
+        count = found.token.shape[1]
+
+        constraint_state = take_rows(state.constraint, found.parent, width)
+        if self.constraint is not None:
+            constraint_state = self.constraint.advance(constraint_state, found.token.reshape(-1))
+        reason = reason_for(
+            eos=self._is_eos(found.token),
+            stop=self._complete(constraint_state, found.token.size).reshape(-1, count),
+            length=depth[:, None] >= self.max_new_tokens,
+        )
+        rank = lax.broadcasted_iota(jnp.int32, found.token.shape, 1)
+        now = self._width_at(state.depth)
+        real = moves[:, None] & (found.score > -np.inf) & (rank < self._candidates_per_beam * now)
+        ended = jnp.where(real & ~is_running(reason) & (rank < now), found.score, -np.inf)[
+            :, :width
+        ]
+
+        beams = rank[:, :width]
+        chosen = self._first(real & is_running(reason))
+        live = (chosen < count) & (beams < now)
+        chosen = jnp.minimum(chosen, count - 1)
+        scores = jnp.where(live, take(found.score, chosen), -np.inf)
+        parents = jnp.where(live, take(found.parent, chosen), beams)
+        tokens = jnp.where(live, take(found.token, chosen), self.pad_id.reshape(-1, 1))
+
+        pool = self._best(jnp.concatenate([state.pool, self._normalised(ended, depth[:, None])], 1))
+        # A frozen entry writes past its depth, where nothing reads.
+        trail = state.trail.write(
+            depth,
+            tokens=jnp.concatenate([tokens, found.token[:, :width]], 1),
+            parents=jnp.concatenate([parents, found.parent[:, :width]], 1),
+            reasons=jnp.concatenate([jnp.zeros_like(beams), reason[:, :width]], 1),
+            sums=jnp.concatenate([scores, ended], 1),
+        )
+        generated = state.generated
+        if generated is not None:
+            newest = jnp.where(live, tokens, -1).reshape(-1)
+            generated = write_column(take_rows(generated, parents, width), state.lengths, newest)
+
+        # The diagonal is the depth, so two children of one parent share all but their last token.
+        depth = jnp.where(moves, depth, state.depth)
+        pairs = state.shared.reshape(-1, width * width)
+        shared = take(pairs, parents[:, :, None] * width + parents[:, None, :])
+        return dataclasses.replace(
+            state,
+            tokens=select_rows(awake, tokens, state.tokens.reshape(-1, width)).reshape(-1),
+            parents=parents,
+            reorder_start=take(pairs, beams * width + parents),
+            done=jnp.where(moves, self._is_done(scores, pool, depth), state.done),
+            step=state.step + 1,
+            scores=select_rows(moves, scores, state.scores),
+            generated=generated,
+            depth=depth,
+            shared=jnp.where(beams[:, :, None] == beams[:, None, :], depth[:, None, None], shared),
+            pool=pool,
+            trail=trail,
+            constraint=select_rows(
+                live.reshape(-1), take_rows(constraint_state, chosen, count), state.constraint
+            ),
+        )
+
+    def _candidates(
+        self, logits: Array, processed: Array | None, state: BeamState
+    ) -> BeamCandidates:
+        def by_entry(x: Array) -> Array:
+            return x.reshape(*state.scores.shape, x.shape[-1])
+
+        scores = state.scores
+        bias = None if self.bias is None else self.bias.reshape(-1, 1, logits.shape[-1])
+        if processed is not None:
+            if bias is not None:
+                # Renormalises for the bias alone, so a processor that does nothing changes nothing.
+                scores = scores - jax.nn.logsumexp(by_entry(logits) + bias, axis=-1)
+            logits = processed
+        if self.repetition_penalty is not None:
+            logits = apply_penalties(
+                logits,
+                state.generated,
+                prompt=state.prompt,
+                repetition=self._per_row("repetition_penalty"),
+                implementation=self.implementation,
+            )
+        bitmask = self._bitmask(state.constraint)
+        return beam_candidates(
+            by_entry(logits),
+            scores,
+            self._candidates_per_beam * self.width,
+            bias=bias,
+            bitmask=None if bitmask is None else by_entry(bitmask),
+            vocab_size=None if self.vocab_size is None else self.vocab_size.reshape(-1, 1),
+            diversity_rate=self.diversity_rate,
+            normalize=processed is None,
+            implementation=self.implementation,
+        )
+
+    def _width_at(self, depth: Array) -> Array | int:
+        if isinstance(self.num_beams, int):
+            return self.num_beams
+        return jnp.asarray(self.num_beams, jnp.int32).at[depth[:, None]].get(mode="clip")
+
+    def _first(self, mask: Array) -> Array:
+        """The indices `[B, K]` of the first K set places of `mask` `[B, C]`, then C."""
+        count = mask.shape[1]
+        if count > _ALL_PAIRS:
+            values, indices = top_k(
+                mask.astype(jnp.float32), self.width, implementation=self.implementation
+            )
+            return jnp.where(values > 0, indices, count)
+        seen = (mask[:, None, :] & np.tri(count, dtype=bool)[None]).sum(2, dtype=jnp.int32)
+        wanted = lax.broadcasted_iota(jnp.int32, (1, self.width, 1), 1)
+        return (seen[:, None, :] <= wanted).sum(2, dtype=jnp.int32)
+
+    def _best(self, values: Array) -> Array:
+        """The K largest of `values` `[B, n]`, in order."""
+        if values.shape[1] > _ALL_PAIRS:
+            return top_k(values, self.width, implementation=self.implementation)[0]
+        at_least = (values[:, None, :] >= values[:, :, None]).sum(2, dtype=jnp.int32)
+        wanted = lax.broadcasted_iota(jnp.int32, (1, self.width, 1), 1)
+        return jnp.where(at_least[:, None, :] > wanted, values[:, None, :], -np.inf).max(2)
+
+    def _normalised(self, sums: Array, lengths: Array) -> Array:
+        """The scores of `sums` `[B, n]`. An unused `-inf` stays so, whatever the options."""
+        offset = self.length_offset.reshape(-1, 1)
+        ratio = (offset + lengths.astype(jnp.float32)) / (offset + 1)
+        return jnp.where(
+            sums > -np.inf, sums / ratio ** self.length_penalty.reshape(-1, 1), -np.inf
+        )
+
+    def _is_done(self, scores: Array, pool: Array, depth: Array) -> Array:
+        best, worst = scores.max(1), pool[:, -1]
+        if self.early_stopping is True:
+            return (best == -np.inf) | (worst > -np.inf)
+        if self.early_stopping == "never":
+            depth = jnp.where(self.length_penalty > 0, self.max_new_tokens, depth)
+        return ~(self._normalised(best[:, None], depth[:, None])[:, 0] > worst)
+
+    @placed_like_rows
+    def _collect(self, done: Array, state: BeamState) -> Generation:
+        batch_size, levels, slots = state.trail.sums.shape
+        sums = state.trail.sums.reshape(batch_size, levels * slots)
+        reasons = state.trail.reasons.reshape(sums.shape)
+        level = lax.broadcasted_iota(jnp.int32, sums.shape, 1) // slots
+        depth = state.depth[:, None]
+        counts = jnp.where(is_running(reasons), (level == depth) & ~done[:, None], level <= depth)
+        scores, nodes = top_k(
+            self._normalised(jnp.where(counts, sums, -np.inf), jnp.maximum(level, 1)),
+            self.num_return or self.width,
+            implementation=self.implementation,
+        )
+        real = scores > -np.inf
+        lengths = jnp.where(real, nodes // slots, 0)
+        tokens, logprobs = state.trail.read(nodes)
+        inside = lax.broadcasted_iota(jnp.int32, tokens.shape, 2) < lengths[:, :, None]
+        return Generation(
+            tokens=jnp.where(inside, tokens, self.pad_id.reshape(-1, 1, 1)),
+            lengths=lengths,
+            logprobs=jnp.where(inside, logprobs, 0),
+            raw_logprobs=None,
+            scores=scores,
+            finish_reason=jnp.where(real, take(reasons, nodes), np.int32(FinishReason.INVALID)),
+        )

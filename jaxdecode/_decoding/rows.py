@@ -1,0 +1,96 @@
+"""Helpers for arrays that lead with the batch entries, or with their rows."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.sharding import NamedSharding, PartitionSpec
+
+# Up to this many elements, a pass over a whole buffer is cheaper than a kernel of its own.
+_FUSED_SIZE = 2**16
+
+
+def per_row(value: Any, width: int, core_ndim: int = 0) -> Any:
+    """Repeats each entry's value for its `width` rows. A value shared by all stays shared."""
+    if value is None or value.ndim == core_ndim:
+        return value
+    return value[0] if len(value) == 1 else jnp.repeat(value, width, axis=0)
+
+
+def select_rows(mask: Array, new: Any, old: Any) -> Any:
+    """For each leaf, the rows of `new` where `mask` holds and those of `old` elsewhere."""
+    return jax.tree.map(
+        lambda x, y: jnp.where(mask.reshape(mask.shape + (1,) * (x.ndim - 1)), x, y), new, old
+    )
+
+
+def take(x: Array, index: Array) -> Array:
+    """`x[b, index[b, ...]]` for each entry `b`. The indices must be in range."""
+    return jax.vmap(
+        lambda row, i: row.at[i].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    )(x, index)
+
+
+def take_rows(tree: Any, index: Array, width: int) -> Any:
+    """From leaves of `B * width` rows, the rows `b * width + index[b, n]`."""
+
+    def gather(x: Array) -> Array:
+        rest = x.shape[1:]
+        return take(x.reshape(len(index), width, *rest), index).reshape(index.size, *rest)
+
+    return jax.tree.map(gather, tree)
+
+
+def write_column(buffer: Array, column: Array, value: Array) -> Array:
+    """Sets `buffer[r, column[r]] = value[r]`, and drops a write past the end."""
+    if buffer.size <= _FUSED_SIZE:
+        columns = lax.broadcasted_iota(jnp.int32, buffer.shape, 1)
+        here = columns == lax.broadcast_in_dim(column, buffer.shape, (0,))
+        return jnp.where(here, value[:, None], buffer)
+    return jax.vmap(lambda row, i, x: row.at[i].set(x, mode="drop", wrap_negative_indices=False))(
+        buffer, column, value
+    )
+
+
+def varying_axes(tree: Any) -> frozenset[Any]:
+    """The `shard_map` axes over which any leaf varies."""
+    return frozenset().union(*(jax.typeof(x).mat.varying for x in jax.tree.leaves(tree)))
+
+
+def vary(x: Array, axes: frozenset[Any]) -> Array:
+    missing = axes - varying_axes(x)
+    return lax.pcast(x, tuple(missing), to="varying") if missing else x
+
+
+def placed_like_rows(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Jits `function(strategy, rows, ...)`, whose array results all lead with entries or rows.
+
+    They come back typed as `rows` is, on an Explicit mesh and under `shard_map` alike. So a state
+    keeps one type from its first step on, as a loop requires, and nothing inside has to annotate
+    its gathers and reshapes.
+    """
+
+    @jax.jit
+    @functools.wraps(function)
+    def placed(strategy: Any, rows: Array, *args: Any) -> Any:
+        args = (strategy, rows, *args)
+        shardings = [jax.typeof(x).sharding for x in jax.tree.leaves(args)]
+        mesh = next((s.mesh for s in shardings if s.mesh.explicit_axes), None)
+        if mesh is None:
+            result = function(*args)
+        else:
+            lead = tuple(jax.typeof(rows).sharding.spec)[:1]
+            with jax.sharding.use_abstract_mesh(mesh):
+                auto = functools.partial(jax.sharding.auto_axes, function, axes=mesh.explicit_axes)
+                shapes = jax.eval_shape(auto(out_sharding=PartitionSpec()), *args)
+                out_sharding = jax.tree.map(
+                    lambda x: NamedSharding(mesh, PartitionSpec(*lead[: x.ndim])), shapes
+                )
+                result = auto(out_sharding=out_sharding)(*args)
+        axes = varying_axes(args)
+        return jax.tree.map(lambda x: vary(x, axes) if x.ndim else x, result)
+
+    return placed
