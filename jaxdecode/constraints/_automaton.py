@@ -1,0 +1,103 @@
+"""Token automata on the device: what `Regex` and `JsonSchema` compile to."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxdecode.constraints._dfa import compile_bytes
+from jaxdecode.constraints._protocol import Builtin, State, as_tokens, lookup, per_entry
+from jaxdecode.constraints._token_tables import ENDED, START, TokenTables, lift, unconstrained
+from jaxdecode.constraints._vocabulary import read_vocabulary
+
+# The columns of `_states`. The last two belong to the state's automaton.
+_MASK, _ROW, _ACCEPTS, _ENDED, _AUTOMATON, _BASE = range(6)
+
+
+class Automaton(Builtin):
+    """One or more automata, with their states numbered in one run. A row's state is one int32."""
+
+    _leaves = ("_starts", "_states", "_masks", "_token_class", "_successors")
+    _static = ("_largest_id",)
+
+    def __init__(
+        self, name: str, sources: Any, translate: Callable[[Any], str], tokenizer: Any, eos_id: Any
+    ) -> None:
+        vocabulary = read_vocabulary(tokenizer, eos_id)
+        listed = isinstance(sources, list | tuple)
+        if listed and not sources:
+            raise ValueError(f"{name} must have one item for each batch entry, got an empty list")
+        tables: dict[str | None, TokenTables] = {}
+        patterns = []
+        for i, source in enumerate(sources if listed else [sources]):
+            label = f"{name}[{i}]" if listed else name
+            try:
+                pattern = None if listed and source is None else translate(source)
+                if pattern is None:
+                    tables[pattern] = unconstrained(vocabulary)
+                elif pattern not in tables:
+                    tables[pattern] = lift(compile_bytes(pattern), vocabulary)
+            except RecursionError:
+                raise ValueError(f"{label}: it is nested too deeply") from None
+            except (TypeError, ValueError) as error:
+                kind = TypeError if isinstance(error, TypeError) else ValueError
+                raise kind(f"{label}: {error}") from None
+            patterns.append(pattern)
+
+        bases = dict(zip(tables, self._join(list(tables.values())), strict=True))
+        starts = np.array([bases[pattern] + START for pattern in patterns], np.int32)
+        self._starts = jnp.asarray(starts if listed else starts[0])
+        self._largest_id = vocabulary.largest_id
+
+    def _join(self, automata: list[TokenTables]) -> list[int]:
+        """Puts the tables on the device, and returns the number of each automaton's state 0."""
+        if sum(tables.successors.size for tables in automata) >= 2**31:
+            raise ValueError("the automata together have more than 2**31 transitions")
+        states, bases = [], []
+        base = mask = row = 0
+        for i, tables in enumerate(automata):
+            count, classes = tables.successors.shape
+            local = np.arange(count)
+            columns = (mask + tables.mask_index, row + local * classes, tables.accepting)
+            states.append(np.stack(np.broadcast_arrays(*columns, local == ENDED, i, base), 1))
+            bases.append(base)
+            base, mask, row = base + count, mask + len(tables.masks), row + count * classes
+        self._states = jnp.asarray(np.concatenate(states).astype(np.int32))
+        self._masks = jnp.asarray(np.concatenate([t.masks for t in automata]))
+        self._token_class = jnp.asarray(np.array([t.token_class for t in automata], np.int32))
+        self._successors = jnp.asarray(np.concatenate([t.successors.ravel() for t in automata]))
+        return bases
+
+    def _start(self, prompt: Array, logits_width: int, max_new_tokens: int) -> Array:
+        self._check_width(self._largest_id, logits_width)
+        return per_entry(f"{type(self).__name__}'s list", self._starts, len(prompt))
+
+    def _read(self, state: State, column: int) -> Array:
+        return lookup(self._states, state.rows, np.int32(column))
+
+    def bitmask(self, state: State) -> Array:
+        """See `Constraint.bitmask`."""
+        masks = lookup(self._masks, self._read(state, _MASK))
+        spare = state.words - masks.shape[1]
+        if spare <= 0:
+            return masks[:, : state.words]
+        # A mask's last bit lies outside the vocabulary, so it speaks for the wider logits too.
+        beyond = jnp.broadcast_to(masks[:, -1:] >> 31, (len(masks), spare))
+        return jnp.concatenate([masks, beyond], axis=1)
+
+    def advance(self, state: State, tokens: Array) -> State:
+        """See `Constraint.advance`."""
+        tokens = as_tokens(tokens, state)
+        tokens = jnp.where(tokens < 0, self._token_class.shape[1] - 1, tokens)
+        token_class = lookup(self._token_class, self._read(state, _AUTOMATON), tokens)
+        local = lookup(self._successors, self._read(state, _ROW) + token_class)
+        return state.replace(self._read(state, _BASE) + local.astype(jnp.int32))
+
+    def done(self, state: State) -> Array:
+        """True after EOS, so that the row ends even if the strategy does not know that id."""
+        return self._read(state, _ENDED) == 1
+
+    def _may_stop(self, state: State) -> Array:
+        return self._read(state, _ACCEPTS) == 1

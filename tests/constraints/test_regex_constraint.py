@@ -1,0 +1,203 @@
+"""`Regex` against Python's `re` and the tokenizers' own decoders."""
+
+import itertools
+import json
+import re
+import sys
+import types
+
+import numpy as np
+import pytest
+from constraint_helpers import (
+    EOS,
+    FALLBACK_SIZE,
+    FIRST_BYTE,
+    PYTHIA,
+    SMOL,
+    T5,
+    accepts,
+    build_tokenizer,
+    codec,
+    fallback_tokenizer,
+    hub_tokenizer,
+    ids,
+    masks_along,
+    spell,
+)
+
+from jaxdecode.constraints import Constraint, Regex, _token_tables
+
+pytest.importorskip("outlines_core")
+
+# Includes an Arabic digit, a superscript, a combining mark, a separator and the Kelvin sign, on
+# which regex engines disagree.
+CHARACTERS = "abcK1 \n-&[é日😀\u0663\u00b2\u0301\x1c\u212a"
+TEXTS = [
+    *("".join(text) for n in range(3) for text in itertools.product(CHARACTERS, repeat=n)),
+    *("".join(text) for n in (3, 4) for text in itertools.product("abc", repeat=n)),
+]
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        *("", "a|ab", "(a|ab)(c|bcc)?", "a*?b??", "(|a)+b", "(a*)*", "a{,2}b{2,}", "a{0}b"),
+        *(r"\d+", r"\w\W?", r"\s\S?", r"[^\W\d]+", r"(?a)\w+", r"(?a:\d)\d", ".", "(?s).."),
+        *("(?i)k[A-B]?", "(?i:É)a", "(?i)[^k]", "[a&&b]", "[[a]", r"[\]-a-]", "(?x) a b # c"),
+        *("^ab$", r"\Aa\Z|^b$", "(^a|b)(c$|a)", "^$", "(?P<x>日|😀)+", r"\N{KELVIN SIGN}", " a?"),
+        re.compile("ab?", re.IGNORECASE),
+    ],
+    ids=str,
+)
+def test_accepts_what_fullmatch_does(pattern):
+    got = accepts(Regex(pattern, fallback_tokenizer()), [spell(text) for text in TEXTS])
+    expected = {text for text in TEXTS if re.fullmatch(pattern, text)}
+    assert expected
+    assert set(itertools.compress(TEXTS, got)) == expected
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize(("name", "eos"), [(PYTHIA, {0}), (SMOL, {0, 2}), (T5, {1})])
+def test_masks_follow_the_tokenizers_decoder(name, eos):
+    tokenizer = hub_tokenizer(name)
+    decode, size = codec(tokenizer).decode, codec(tokenizer).get_vocab_size()
+    pattern = "[a-z][a-z <>|/_]{0,11}"  # Could spell special tokens. Every prefix matches.
+    path = codec(tokenizer).encode("the cat", add_special_tokens=False).ids
+    allowed, _ = masks_along(Regex(pattern, tokenizer), [path], size + 100)
+    added = json.loads(tokenizer.to_str())["added_tokens"]
+    special = {token["id"] for token in added if token["special"]}
+    for t in (0, 1, len(path)):
+        texts = {i: decode([*path[:t], i]) for i in range(size) if i not in special}
+        expected = {i for i, text in texts.items() if not text or re.fullmatch(pattern, text)}
+        assert ids(allowed[0, t]) == expected | (eos if t else set())
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("name", [PYTHIA, SMOL])
+def test_characters_span_tokens(name):
+    tokenizer = hub_tokenizer(name)
+    good, bad = (codec(tokenizer).encode(text).ids for text in ("🦜龘", "🦝龘"))
+    assert len(good) > 2
+    paths = [[*good, 0], [*good[:-1], 0], [*bad, 0]]
+    assert accepts(Regex("🦜龘", tokenizer), paths, 50304) == [True, False, False]
+
+
+def test_first_token_loses_its_space():
+    tokenizer = fallback_tokenizer()
+    paths = [list(path) for n in (1, 2) for path in itertools.product(range(259, 267), repeat=n)]
+    got = accepts(Regex("yes| a|no yes", tokenizer), [[*path, EOS] for path in paths])
+    assert got == [codec(tokenizer).decode(path) in ("yes", " a", "no yes") for path in paths]
+    assert sum(got) >= 4
+
+
+def test_a_long_count_is_not_exponential():
+    constraint = Regex("(?s)a.{300}", fallback_tokenizer())
+    assert accepts(constraint, [spell("a" * n) for n in (300, 301, 302)]) == [False, True, False]
+
+
+def test_dead_ends_are_closed():
+    tokenizer = build_tokenizer(["a", "b", "c", "ab"])
+    allowed, _ = masks_along(Regex("abz|ac|bz*", tokenizer), [[3, 5]], 7)
+    assert [ids(step) for step in allowed[0]] == [{3, 4}, {5}, {EOS}]
+    with pytest.raises(ValueError, match="cannot spell"):
+        Regex("az", tokenizer)
+
+
+@pytest.mark.parametrize("width", [FALLBACK_SIZE, 288, 289, 1000])
+def test_each_entry_has_its_own_pattern_or_none(width):
+    constraint = Regex(["a", None, "b+", "a"], fallback_tokenizer())
+    assert isinstance(constraint, Constraint)
+    a, b = FIRST_BYTE + ord("a"), FIRST_BYTE + ord("b")
+    allowed, done = masks_along(constraint, [[a, EOS], [width - 1, EOS], [b, b], [b]], width)
+    assert [ids(allowed[row, 1]) for row in (0, 2, 3)] == [{EOS}, {b, EOS}, set()]
+    assert allowed[1].all()
+    assert done[:, 2].tolist() == [True, False, False, False]
+    with pytest.raises(ValueError, match=r"each of the 3 batch entries, got shape \(4,\)"):
+        constraint.init(3, 1, width, None, 4)
+
+
+def test_padding_and_forbidden_tokens_leave_nothing_allowed():
+    tokens = [[-1], [-(2**31)], [0], [1], [FALLBACK_SIZE], [2**31 - 1]]
+    allowed, done = masks_along(Regex("(?s).*", fallback_tokenizer()), tokens, 400)
+    assert not allowed[:, 1].any()
+    assert not done.any()
+
+
+def test_eos_is_given_or_inferred():
+    tokenizer = build_tokenizer(["a", "b"], eos="<stop>")
+    with pytest.raises(ValueError, match="eos_id must be given"):
+        Regex("a", tokenizer)
+    wrapped = types.SimpleNamespace(backend_tokenizer=tokenizer, eos_token_id=1)
+    for source, eos_id, eos in [
+        (wrapped, None, {1}),
+        (wrapped, 2, {2}),
+        (tokenizer, [2, 4], {2, 4}),
+    ]:
+        allowed, _ = masks_along(Regex("[ab]", source, eos_id=eos_id), [[3]], 5)
+        assert [ids(step) for step in allowed[0]] == [{3, 4} - eos, eos]
+
+
+@pytest.mark.hub
+def test_takes_a_transformers_tokenizer():
+    tokenizer = pytest.importorskip("transformers").AutoTokenizer.from_pretrained(PYTHIA)
+    paths = [[*tokenizer.encode(text), tokenizer.eos_token_id] for text in ("año 12", "año")]
+    assert accepts(Regex(r"año \d+", tokenizer), paths, 50304) == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("pattern", "message"),
+    [
+        ("a(b", r"missing \).*position 1, at '\(b'"),
+        (r"\p{L}", r"bad escape \\p"),
+        ("a(?=b)", "look-around"),
+        ("(?<!a)b", "look-around"),
+        (r"(a)\1", "back-reference"),
+        (r"a\b", r"word boundary, \\b"),
+        ("a^b", r"\^ inside"),
+        ("(a$)+", r"\$ inside"),
+        ("a*+a", "possessive"),
+        ("(?>a)", "atomic"),
+        ("(a)?(?(1)b)", "conditional"),
+        (r"a[^\s\S]", "matches no character"),
+        (["a", "("], r"pattern\[1\]: missing"),
+        ([], "empty list"),
+        pytest.param("(" * 2000 + ")" * 2000, "nested too deeply", id="deep"),
+        ("a{1000000}", "too large: a count of 1,000,000"),
+        ("(a{300}){300}", "too large: it has more than 65,000 states"),
+        ("((a{999}){999}){999}", "too large: compiling"),
+        ("[ab]*a[ab]{40}", "too large: compiling"),
+    ],
+)
+def test_bad_patterns_are_named(pattern, message):
+    with pytest.raises(ValueError, match=message):
+        Regex(pattern, fallback_tokenizer())
+
+
+def test_tables_have_a_limit(monkeypatch):
+    monkeypatch.setattr(_token_tables, "MAX_TABLE_BYTES", 1000)
+    with pytest.raises(ValueError, match="too large: its tables"):
+        Regex(".{50}", fallback_tokenizer())
+
+
+def test_bad_arguments_are_named(monkeypatch):
+    tokenizer = fallback_tokenizer()
+    for pattern in (b"a", None):
+        with pytest.raises(TypeError, match="pattern: expected a str"):
+            Regex(pattern, tokenizer)
+    with pytest.raises(TypeError, match=r"tokenizer must be .* got str"):
+        Regex("a", "gpt2")
+    wordpiece = {"type": "WordPiece", "prefix": "##", "cleanup": True}
+    with pytest.raises(ValueError, match="SentencePiece decoder, got WordPiece"):
+        Regex("a", build_tokenizer(["a"], wordpiece))
+    for eos_id in (-1, FALLBACK_SIZE, [], [[1]]):
+        with pytest.raises(ValueError, match="eos_id must be"):
+            Regex("a", tokenizer, eos_id=eos_id)
+    constraint = Regex("a", tokenizer)
+    with pytest.raises(ValueError, match=f"at least {FALLBACK_SIZE} wide, got 100"):
+        constraint.init(1, 1, 100, None, 4)
+    with pytest.raises(ValueError, match=r"tokens must have shape \[2\]"):
+        constraint.advance(constraint.init(2, 1, 300, None, 4), np.zeros(3, int))
+    monkeypatch.setitem(sys.modules, "outlines_core", None)
+    with pytest.raises(ImportError, match=r"jaxdecode\[regex\]"):
+        Regex("a", tokenizer)
