@@ -36,6 +36,7 @@ def leaf_axes(axes: Any, tree: Any, name: str = "axes") -> list[LeafAxes]:
     Every axis comes back checked and not negative, and a scalar's entry is None. Errors call the
     argument `name`.
     """
+    prefix: Any
     entries, prefix = jax.tree.flatten(axes, is_leaf=lambda entry: entry is None)
     try:
         subtrees = prefix.flatten_up_to(tree)

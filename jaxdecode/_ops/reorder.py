@@ -81,7 +81,7 @@ def _reorder_group(
     operands["slots"] = None
     if (time := times[0]) is not None and time < axis:
         shape = [leaves[0].shape[time] if i == time else 1 for i in range(axis + 1)]
-        operands["slots"] = lax.broadcasted_iota(jnp.int32, shape, time)
+        operands["slots"] = np.arange(shape[time], dtype=np.int32).reshape(shape)
     moved = _REORDER(operands, axis + 1, implementation, **static)
     return [
         typed_as(leaf, lax.collapse(x, axis, axis + 2))
@@ -176,4 +176,4 @@ def reorder_beams(
         moved = run_sharded(_reorder_group, specs, group, per_beam, implementation=chosen, **static)
         for i, leaf in zip(times, moved, strict=True):
             leaves[i] = leaf
-    return structure.unflatten(leaves)
+    return jax.tree.unflatten(structure, leaves)

@@ -116,7 +116,7 @@ def tile_beams(
         sizes = {"axis": axis, "num_beams": num_beams, "copies": num_beams, "extra": extra}
         unchanged = num_beams == 1 and not extra
         leaves[i] = jnp.asarray(x) if unchanged else spread(x, implementation, fill=fill, **sizes)
-    return structure.unflatten(leaves)
+    return jax.tree.unflatten(structure, leaves)
 
 
 def scatter_beams(

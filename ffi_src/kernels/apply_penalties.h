@@ -1,0 +1,25 @@
+// Repetition, presence and frequency penalties, in place, touching only the history's tokens.
+#pragma once
+
+#include "kernels/rows.h"
+
+namespace jaxdecode {
+
+struct ApplyPenaltiesArgs {
+  int64_t rows;
+  int width;
+  Rows<float> logits;
+  Rows<const int32_t> generated;
+  int64_t generated_length;
+  Rows<const int32_t> prompt;
+  int64_t prompt_length;
+  Rows<const float> repetition;  // each penalty is off if absent
+  Rows<const float> presence;
+  Rows<const float> frequency;
+  Rows<float> saved;  // scratch, one for each token of the history
+  Rows<uint8_t> owns;
+};
+
+cudaError_t LaunchApplyPenalties(const ApplyPenaltiesArgs& args, cudaStream_t stream);
+
+}  // namespace jaxdecode

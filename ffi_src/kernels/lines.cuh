@@ -1,0 +1,195 @@
+// Writing lines of elements at memory speed, whatever their length and alignment.
+//
+// A line is cut into pieces, and a team of 1 to 256 threads writes each piece. The aligned body of
+// a piece goes in 16-byte vectors, a few to a thread, and its ragged edges an element at a time.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "kernels/launch.cuh"
+
+namespace jaxdecode::lines {
+
+constexpr int kBlock = 256;
+constexpr int kInFlight = 4;  // vectors a thread
+constexpr int kVectorBytes = sizeof(uint4);
+
+template <typename T>
+constexpr int kPerVector = kVectorBytes / sizeof(T);
+
+// Calls `use` with a value of an unsigned type of that size.
+template <typename Use>
+__host__ cudaError_t WithElementBytes(int64_t bytes, Use use) {
+  if (bytes == 1) return use(uint8_t{});
+  if (bytes == 2) return use(uint16_t{});
+  if (bytes == 4) return use(uint32_t{});
+  if (bytes == 8) return use(uint64_t{});
+  return bytes == 16 ? use(uint4{}) : cudaErrorInvalidValue;
+}
+
+template <typename T>
+__host__ __device__ T Clamp(T x, T low, T high) {
+  return x < low ? low : x > high ? high : x;
+}
+
+struct Team {
+  int lane;
+  int size;
+};
+
+// Elements [begin, end) of a line.
+struct Piece {
+  Team team;
+  int64_t line;
+  int64_t begin;
+  int64_t end;
+
+  __device__ int count() const { return static_cast<int>(end - begin); }
+
+  // Where the line's element `index` is in the piece, clamped to the piece.
+  __device__ int Locate(int64_t index) const {
+    return static_cast<int>(Clamp(index, begin, end) - begin);
+  }
+};
+
+// The share of `count` lines of `width` elements among a grid's teams. Neither may be 0.
+class Plan {
+ public:
+  Plan(int64_t count, int64_t width, int element_bytes) : count_(count), width_(width) {
+    const int64_t vectors = CeilDiv<int64_t>(width * element_bytes, kVectorBytes);
+    // Eight lanes fill a cache line, so a team reaches that size before its threads take more.
+    const int64_t wanted =
+        std::max(CeilDiv<int64_t>(vectors, kInFlight), std::min<int64_t>(vectors, 8));
+    while ((1 << team_log2_) < std::min<int64_t>(wanted, kBlock)) ++team_log2_;
+    piece_ = (kInFlight * kVectorBytes << team_log2_) / element_bytes;
+    pieces_ = CeilDiv<int64_t>(width, piece_);
+  }
+
+  LaunchShape shape() const {
+    const int64_t blocks = CeilDiv<int64_t>(count_ * pieces_, kBlock >> team_log2_);
+    return {dim3(static_cast<unsigned>(blocks)), dim3(kBlock)};
+  }
+
+  // Finds this thread's piece, if it has one.
+  __device__ bool Find(Piece& piece) const {
+    const int size = 1 << team_log2_;
+    const int64_t index = (int64_t{blockIdx.x} * kBlock + threadIdx.x) >> team_log2_;
+    piece.team = {static_cast<int>(threadIdx.x) & (size - 1), size};
+    piece.line = pieces_ == 1 ? index : index / pieces_;
+    piece.begin = (index - piece.line * pieces_) * piece_;
+    piece.end = piece.begin + piece_ < width_ ? piece.begin + piece_ : width_;
+    return piece.line < count_;
+  }
+
+ private:
+  int64_t count_, width_, pieces_;
+  int piece_, team_log2_ = 0;
+};
+
+__device__ inline int Misalignment(const void* address, int boundary = kVectorBytes) {
+  return static_cast<int>(reinterpret_cast<uintptr_t>(address)) & (boundary - 1);
+}
+
+// The number of elements from `address` to the next multiple of `boundary` bytes.
+template <typename T>
+__device__ int ElementsToBoundary(const T* address, int boundary = kVectorBytes) {
+  return (-Misalignment(address, boundary) & (boundary - 1)) / static_cast<int>(sizeof(T));
+}
+
+// A piece's `count` elements as a head, a body of whole vectors and a tail.
+template <typename T>
+struct Cut {
+  int count;
+  int head;
+  int vectors;
+
+  // The tail gets at least `spare_bytes`, unless there is no body.
+  __device__ Cut(int count, int wanted_head, int spare_bytes = 0)
+      : count(count), head(wanted_head < count ? wanted_head : count) {
+    const int bytes = (count - head) * static_cast<int>(sizeof(T)) - spare_bytes;
+    vectors = bytes > 0 ? bytes / kVectorBytes : 0;
+  }
+
+  // Calls `visit(register, vector)` for each of this thread's vectors.
+  template <typename Visit>
+  __device__ void ForBody(Team team, Visit visit) const {
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      const int vector = team.lane + i * team.size;
+      if (vector < vectors) visit(i, vector);
+    }
+  }
+
+  // Calls `visit(element)` for each of this thread's elements in the head and the tail.
+  template <typename Visit>
+  __device__ void ForEdges(Team team, Visit visit) const {
+    const int body = vectors * kPerVector<T>;
+#pragma unroll 1
+    for (int i = team.lane; i < count - body; i += team.size) visit(i < head ? i : i + body);
+  }
+};
+
+// Where a team's body starts. Two warps should not share one of memory's 32-byte sectors.
+__device__ inline int Boundary(Team team) { return team.size > 32 ? 32 : kVectorBytes; }
+
+template <typename T>
+__device__ uint4 Repeated(T value) {
+  if constexpr (sizeof(T) == 16) {
+    return value;
+  } else {
+    const uint64_t word = value * (~uint64_t{0} / static_cast<T>(~T{0}));
+    const uint32_t low = static_cast<uint32_t>(word), high = static_cast<uint32_t>(word >> 32);
+    return {low, high, low, high};
+  }
+}
+
+// The 16 bytes that start `skew` bytes into `a` and run on into `b`.
+__device__ inline uint4 Straddle(uint4 a, uint4 b, int skew) {
+  if (skew & 8) a = {a.z, a.w, b.x, b.y}, b = {b.z, b.w, 0, 0};
+  if (skew & 4) a = {a.y, a.z, a.w, b.x}, b.x = b.y;
+  const auto join = [&](uint32_t low, uint32_t high) {
+    return static_cast<uint32_t>((uint64_t{high} << 32 | low) >> (skew & 3) * 8);
+  };
+  return {join(a.x, a.y), join(a.y, a.z), join(a.z, a.w), join(a.w, b.x)};
+}
+
+// `count` is at most a piece's length, here and in Copy.
+template <typename T>
+__device__ void Fill(Team team, T* to, T value, int count) {
+  if (count == 0) return;
+  const Cut<T> cut(count, ElementsToBoundary(to, Boundary(team)));
+  const uint4 pattern = Repeated(value);
+  cut.ForBody(team, [&](int, int v) { reinterpret_cast<uint4*>(to + cut.head)[v] = pattern; });
+  cut.ForEdges(team, [&](int i) { to[i] = value; });
+}
+
+template <typename T>
+__device__ void Copy(Team team, T* to, const T* from, int count) {
+  constexpr int kBytes = sizeof(T);
+  int head = ElementsToBoundary(to, Boundary(team));
+  // Aligned loads reach before and after a skewed body. Longer edges keep them inside the source.
+  const int skew = (Misalignment(from) + head * kBytes) % kVectorBytes;
+  if (head * kBytes < skew) head += Boundary(team) / kBytes;
+  const Cut<T> cut(count, head, skew ? kVectorBytes - skew : 0);
+
+  const auto* source = reinterpret_cast<const uint4*>(from + cut.head - skew / kBytes);
+  auto* target = reinterpret_cast<uint4*>(to + cut.head);
+  uint4 held[kInFlight] = {};
+  cut.ForBody(team, [&](int i, int v) { held[i] = source[v]; });
+  if (skew) {
+    // The next vector is another lane's, so it costs no second trip to memory.
+    cut.ForBody(team, [&](int i, int v) { held[i] = Straddle(held[i], source[v + 1], skew); });
+  }
+  cut.ForBody(team, [&](int i, int v) { target[v] = held[i]; });
+  cut.ForEdges(team, [&](int i) { to[i] = from[i]; });
+}
+
+// Fills a piece's `count` elements but for those from `begin` to `end`.
+template <typename T>
+__device__ void FillAround(Team team, T* to, T value, int count, int begin, int end) {
+  Fill(team, to, value, begin);
+  Fill(team, to + end, value, count - end);
+}
+
+}  // namespace jaxdecode::lines
