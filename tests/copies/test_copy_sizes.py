@@ -1,0 +1,129 @@
+"""More than 65535 rows, and more than 2^31 elements. Inputs are built and checked on the device."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax import lax
+
+import jaxdecode as jd
+from jaxdecode import runtime
+
+pytestmark = pytest.mark.gpu
+
+CUDA = {"implementation": "cuda"}
+# The first has many rows. The second has an even number of rows, and 2^31 elements and a little.
+sizes = pytest.mark.parametrize(("rows", "width"), [(140002, 37), (8194, 262145)])
+
+
+def grid(*shape):
+    return [lax.broadcasted_iota(jnp.int32, shape, axis) for axis in range(len(shape))]
+
+
+def value(row, column, dtype=jnp.int8):
+    """From 1 to 113. The period is prime, so an offset that wraps at a power of two shows."""
+    return ((row * 5 + column) % 113 + 1).astype(dtype)
+
+
+def filled(rows, width, dtype=jnp.int8):
+    return value(*grid(rows, width), dtype)
+
+
+def check(run, expected):
+    """Compares `run()` with `expected` of each element's indices, in one program."""
+
+    @jax.jit
+    def errors():
+        out = run()
+        return (out != expected(*grid(*out.shape))).any()
+
+    assert not errors()
+
+
+@sizes
+def test_huge_tile(rows, width):
+    check(
+        lambda: runtime.tile_beams(filled(rows // 2, width), 2, **CUDA),
+        lambda r, c: value(r // 2, c),
+    )
+
+
+@sizes
+def test_huge_scatter(rows, width):
+    check(
+        lambda: runtime.scatter_beams(filled(rows // 2, width - 3), 2, row_size=width, **CUDA),
+        lambda r, c: value(r // 2, c) * ((r % 2 == 0) & (c < width - 3)),
+    )
+
+
+@sizes
+def test_huge_first_beam(rows, width):
+    check(
+        lambda: runtime.broadcast_first_beam(filled(rows, width), 2, **CUDA),
+        lambda r, c: value(r - r % 2, c),
+    )
+
+
+@sizes
+def test_huge_attention_mask(rows, width):
+    check(
+        lambda: runtime.attention_mask(filled(rows, width, jnp.int32), 7, **CUDA),
+        lambda r, c: value(r, c) != 7,
+    )
+
+
+@sizes
+def test_huge_token_mask(rows, width):
+    check(
+        lambda: runtime.token_mask(jnp.arange(rows) * 31 % width, width - 1, width, **CUDA),
+        lambda r, c: (c < r * 31 % width) | (c == width - 1),
+    )
+
+
+@sizes
+def test_huge_extend_attention_mask(rows, width):
+    check(
+        lambda: runtime.extend_attention_mask(filled(rows, width - 1) > 50, **CUDA),
+        lambda r, c: (value(r, c) > 50) | (c == width - 1),
+    )
+
+
+@sizes
+@pytest.mark.parametrize("time_major", [False, True])
+def test_huge_layout(rows, width, time_major):
+    def run():
+        options = {"max_length": width, "pad_id": 0, "num_beams": 2, "time_major": time_major}
+        lengths = width - jnp.arange(rows // 2) % 30
+        return runtime.layout_prompts(filled(rows // 2, width), lengths, **options, **CUDA)
+
+    def expected(*index):
+        b, t = (index[1], index[0]) if time_major else (index[0], index[2])
+        return value(b, t) * (t < width - b % 30)
+
+    check(run, expected)
+
+
+@sizes
+def test_huge_bitmask(rows, width):
+    def run():
+        row, _ = grid(rows, width // 32 + 1)
+        return jd.apply_bitmask(filled(rows, width, jnp.bfloat16), ~(1 << row % 31), **CUDA)
+
+    check(run, lambda r, c: jnp.where(c % 32 == r % 31, -jnp.inf, value(r, c, jnp.bfloat16)))
+
+
+@sizes
+def test_huge_penalties(rows, width):
+    def run():
+        generated = width - 1 - grid(rows, 2)[0] % 30
+        return jd.apply_penalties(filled(rows, width, jnp.float32), generated, frequency=1, **CUDA)
+
+    check(run, lambda r, c: value(r, c, jnp.float32) - 2 * (c == width - 1 - r % 30))
+
+
+@pytest.mark.parametrize(("rows", "width"), [(140002, 37), (8194, 262145), (2, 2**30 + 16)])
+def test_huge_reorder(rows, width):
+    def run():
+        parents = 1 - grid(rows // 2, 2)[1]
+        return jd.reorder_beams(filled(rows, width), parents, axes=jd.KVCache(0, 1), start=3, **CUDA)
+
+    check(run, lambda r, c: value(jnp.where(c < 3, r, r ^ 1), c))
