@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxdecode.demo._config import Config
-from jaxdecode.demo._layers import Attention, KeysValues, Reader, Weights, linear, read_affine
+from jaxdecode.demo._layers import Attention, KeysValues, Reader, Weights, linear, read_affine, unit_rms
 
 EMBEDDING, FINAL_NORM, HEAD = "gpt_neox.embed_in", "gpt_neox.final_layer_norm", "embed_out"
 
@@ -28,7 +28,8 @@ def read_layer(config: Config, read: Reader, index: int) -> Weights:
 
 
 def norm(config: Config, weights: Weights, x: Array) -> Array:
-    unit = jax.nn.standardize(x.astype(jnp.float32), epsilon=config.norm_eps, algorithm="stable")
+    centred = x - x.mean(axis=-1, keepdims=True, dtype=jnp.float32)
+    unit = unit_rms(centred, config.norm_eps)
     return (unit * weights["weight"] + weights["bias"]).astype(x.dtype)
 
 

@@ -31,6 +31,12 @@ def linear(weights: Weights, x: Array) -> Array:
     return y + weights["bias"] if "bias" in weights else y
 
 
+def unit_rms(x: Array, eps: float) -> Array:
+    """`x` in float32, scaled so that its features have a root mean square of 1."""
+    x = x.astype(jnp.float32)
+    return x * lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + eps)
+
+
 @dataclasses.dataclass(frozen=True)
 class Attention:
     """Attention for a run of new tokens. Every layer uses the same one."""

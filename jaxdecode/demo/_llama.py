@@ -2,10 +2,10 @@
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxdecode.demo._config import Config
-from jaxdecode.demo._layers import Attention, KeysValues, Reader, Weights, linear, read_affine
+from jaxdecode.demo._layers import Attention, KeysValues, Reader, Weights, linear, read_affine, unit_rms
 
 EMBEDDING, FINAL_NORM, HEAD = "model.embed_tokens", "model.norm", "lm_head"
 
@@ -35,9 +35,7 @@ def read_layer(config: Config, read: Reader, index: int) -> Weights:
 
 
 def norm(config: Config, weights: Weights, x: Array) -> Array:
-    wide = x.astype(jnp.float32)
-    wide *= lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + config.norm_eps)
-    return wide.astype(x.dtype) * weights["weight"]
+    return unit_rms(x, config.norm_eps).astype(x.dtype) * weights["weight"]
 
 
 def layer(
