@@ -5,7 +5,15 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxdecode.demo._config import Config
-from jaxdecode.demo._layers import Attention, KeysValues, Reader, Weights, linear, read_affine, unit_rms
+from jaxdecode.demo._layers import (
+    Attention,
+    KeysValues,
+    Reader,
+    Weights,
+    linear,
+    read_affine,
+    unit_rms,
+)
 
 EMBEDDING, FINAL_NORM, HEAD = "gpt_neox.embed_in", "gpt_neox.final_layer_norm", "embed_out"
 

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -128,11 +128,16 @@ class Model:
         last = jnp.where(real, jnp.arange(length), -1).max(axis=1)
         return cache, self._logits(x[jnp.arange(rows), last], last[:, None] >= 0)
 
-    def step(self, cache: Cache, tokens: Array, step: Array | int) -> tuple[Cache, Array]:
-        """The `step_fn` of `generate`: takes `tokens [rows]`, and gives logits `[rows, V]`.
+    @property
+    def step(self) -> Callable[[Cache, Array, Array | int], tuple[Cache, Array]]:
+        """`generate`'s `step_fn`: `step(cache, tokens[rows], step) -> (cache, logits[rows, V])`.
 
         `step` counts generated tokens from 0. Once the cache is full the logits are NaN.
         """
+        # A pytree, unlike a bound method, so that `jit` takes the weights as arguments.
+        return jax.tree_util.Partial(Model._step, self)
+
+    def _step(self, cache: Cache, tokens: Array, step: Array | int) -> tuple[Cache, Array]:
         slot = cache.start + step
         positions = cache.mask[:, : cache.start].sum(axis=1, keepdims=True) + step
         cache, x = self._forward(cache, tokens[:, None], positions, slot)

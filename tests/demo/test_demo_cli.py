@@ -1,0 +1,157 @@
+"""`python -m jaxdecode.demo`, on a tiny seeded model that writes bytes, and on Pythia."""
+
+import json
+import re
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+
+pytest.importorskip("safetensors")
+
+from checkpoints import (
+    NEW_TOKENS,
+    PROMPTS,
+    PYTHIA,
+    RECORD,
+    TINY,
+    write_byte_tokenizer,
+    write_checkpoint,
+)
+
+import jaxdecode as jd
+from jaxdecode.demo import Model, Tokenizer
+from jaxdecode.demo.__main__ import _Printer, main
+
+RECORDED = json.loads(RECORD.read_text())
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """Its logits are wider than its tokenizer's 258 ids."""
+    config = TINY["linear_rope"] | {"vocab_size": 320, "eos_token_id": 257, "num_hidden_layers": 1}
+    shapes = RECORDED["linear_rope"]["shapes"] | {"model.embed_tokens.weight": [320, 32]}
+    return write_byte_tokenizer(write_checkpoint(tmp_path_factory.mktemp("model"), config, shapes))
+
+
+@pytest.fixture
+def demo(folder, capsys):
+    def run(*flags):
+        main(["--model", str(folder), "--max-new-tokens", "32", *map(str, flags)])
+        return capsys.readouterr()
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("flags", "strategy"),
+    [
+        (
+            "--temperature 2 --top-k 40 --top-p 0.9 --min-p 0.1 --presence-penalty 1 "
+            "--frequency-penalty 0.5",
+            lambda **shared: jd.Sampler(
+                temperature=2,
+                top_k=40,
+                top_p=0.9,
+                min_p=0.1,
+                presence_penalty=1,
+                frequency_penalty=0.5,
+                **shared,
+            ),
+        ),
+        (
+            "--beams 3 --length-penalty 2",
+            lambda **shared: jd.BeamSearch(num_beams=3, num_return=1, length_penalty=2, **shared),
+        ),
+    ],
+    ids=["sampling", "beams"],
+)
+def test_it_prints_what_generate_gives(demo, folder, flags, strategy):
+    text, report = demo("hi", "--seed", 7, "--repetition-penalty", 1.3, *flags.split())
+    model, tokenizer = Model.load(folder), Tokenizer.load(folder)
+    prompt = tokenizer.encode("hi")
+    cache, logits = model.prefill(prompt, 32)
+    out = jd.generate(
+        strategy(max_new_tokens=32, eos_id=257, vocab_size=258, repetition_penalty=1.3),
+        model.step,
+        cache,
+        logits,
+        key=jax.random.key(7),
+        prompt=prompt,
+        state_axes=cache.axes,
+        cache_start=cache.start,
+    )
+    length = out.lengths.item()
+    assert text == tokenizer.decode(np.ravel(out.tokens)[:length]) + "\n"
+    ran = jd.default_implementation()
+    assert re.fullmatch(
+        rf"\[{length} tokens, .*; [\d.]+ tokens/s; implementation: {ran} on .*\]\n", report
+    )
+
+
+def test_streaming_waits_for_whole_characters(folder, capsys):
+    printer, pieces = _Printer(Tokenizer.load(folder)), []
+    for step, byte in enumerate("a€b".encode()):
+        printer.on_token(step, np.array([byte]), np.array([False]))
+        pieces.append(capsys.readouterr().out)
+    assert pieces == ["a", "", "", "€", "b"]
+
+
+def test_regex_with_beams(demo):
+    pytest.importorskip("outlines_core")
+    pattern = r"(oui|non), é[0-9]{3}"
+    assert re.fullmatch(pattern + "\n", demo("--regex", pattern, "--beams", 2).out)
+
+
+def test_a_schema_file_saved_on_windows(demo, tmp_path):
+    pytest.importorskip("outlines_core")
+    schema = {"type": "object", "properties": {"é": {"enum": ["ü", "x"]}}, "required": ["é"]}
+    path = tmp_path / "schema.json"
+    path.write_text(json.dumps(schema, indent=2, ensure_ascii=False), "utf-8-sig", newline="\r\n")
+    assert json.loads(demo("--json-schema", path).out) in ({"é": "ü"}, {"é": "x"})
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--top-p", "high"], "--top-p: invalid float value"),
+        (["--temperature", "-1"], "temperature must be"),
+        (["--max-new-tokens", "0"], "--max-new-tokens must be at least 1"),
+        (["--max-new-tokens", "5000"], "2048 positions"),
+        (["--beams", "0"], "num_beams"),
+        (["--beams", "2", "--top-k", "5"], "--top-k is for sampling"),
+        (["--length-penalty", "2"], "needs --beams"),
+        (["--regex", "a", "--json-schema", "b"], "not allowed with"),
+        (["--regex", "(a"], "(a"),
+        (["--json-schema", "absent.json"], "absent.json"),
+        (["--json-schema", __file__], "is not valid JSON"),
+        (["--model", "/no/such/folder"], "neither a folder nor a model"),
+        ([""], "at least one token"),
+    ],
+)
+def test_a_mistake_gets_one_line(demo, capsys, flags, message):
+    with pytest.raises(SystemExit, match="2"):
+        demo(*flags)
+    text, error = capsys.readouterr()
+    assert not text
+    assert re.fullmatch(f"error: .*{re.escape(message)}.*\n", error)
+
+
+@pytest.mark.skipif(jax.default_backend() == "gpu", reason="needs a machine with no GPU")
+def test_cuda_without_a_gpu_says_so(demo, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        demo("--implementation", "cuda")
+    assert re.fullmatch("error: .*needs an NVIDIA GPU.*\n", capsys.readouterr().err)
+
+
+@pytest.mark.hub
+def test_the_command_streams_transformers_greedy_text(implementation):
+    flags = f"--model {PYTHIA} --temperature 0 --max-new-tokens {NEW_TOKENS}".split()
+    command = [sys.executable, "-m", "jaxdecode.demo", PROMPTS[0], *flags]
+    done = subprocess.run(
+        [*command, "--implementation", implementation], capture_output=True, text=True, check=True
+    )
+    assert done.stdout == RECORDED[PYTHIA]["rows"][0]["text"] + "\n"
+    assert f"implementation: {implementation}" in done.stderr
