@@ -124,6 +124,8 @@ def test_huge_penalties(rows, width):
 def test_huge_reorder(rows, width):
     def run():
         parents = 1 - grid(rows // 2, 2)[1]
-        return jd.reorder_beams(filled(rows, width), parents, axes=jd.KVCache(0, 1), start=3, **CUDA)
+        return jd.reorder_beams(
+            filled(rows, width), parents, axes=jd.KVCache(0, 1), start=3, **CUDA
+        )
 
     check(run, lambda r, c: value(jnp.where(c < 3, r, r ^ 1), c))
