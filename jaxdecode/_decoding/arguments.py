@@ -1,6 +1,8 @@
 """Checks of the arguments that only the strategies and the loop take."""
 
 import dataclasses
+import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -46,6 +48,7 @@ def renamed(parameter: Parameter, name: str) -> Option:
 
 def _padded_ids(name: str, value: Any) -> AnyArray:
     """Token ids, with lists of unequal lengths padded by -1."""
+    value = sorted(value) if isinstance(value, set | frozenset) else value
     nested = isinstance(value, list | tuple) and all(
         isinstance(row, list | tuple) or np.ndim(row) == 1 for row in value
     )
@@ -81,14 +84,25 @@ BIAS = Option(lambda value: as_float32("bias", value), 1)
 
 
 def as_pytree(name: str, function: Any) -> Any:
-    """A callable that `jit` can take: its arrays are traced if it is a pytree of arrays."""
-    if function is None:
-        return None
+    """A callable that `jit` can take. The weights bound to it become operands, not constants."""
+    if function is None or isinstance(function, Partial):
+        return function
     if not callable(function):
         raise TypeError(f"{name} must be callable, got {function!r:.60}")
-    if all(isinstance(leaf, Array | np.ndarray) for leaf in jax.tree.leaves(function)):
+    if _holds_arrays_alone(function):
         return function
-    return function if isinstance(function, Partial) else Partial(function)
+    if inspect.ismethod(function) and _holds_arrays_alone(function.__self__):
+        return Partial(function.__func__, function.__self__)
+    if isinstance(function, functools.partial):
+        args, keywords = function.args, function.keywords
+        if _holds_arrays_alone((args, keywords)):
+            return Partial(function.func, *args, **keywords)
+    return Partial(function)
+
+
+def _holds_arrays_alone(tree: Any) -> bool:
+    leaves = jax.tree.leaves(tree)
+    return bool(leaves) and all(isinstance(leaf, Array) for leaf in leaves)
 
 
 def check_constraint(constraint: Any) -> None:

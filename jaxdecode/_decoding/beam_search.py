@@ -1,6 +1,7 @@
 """Beam search by Transformers' rules, a step at a time."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any, ClassVar, Literal
 
@@ -10,8 +11,9 @@ import numpy as np
 from jax import Array, lax
 
 from jaxdecode._decoding.arguments import Option
+from jaxdecode._decoding.placement import placed_like_rows
 from jaxdecode._decoding.results import FinishReason, Generation, is_running, reason_for
-from jaxdecode._decoding.rows import placed_like_rows, select_rows, take, take_rows, write_column
+from jaxdecode._decoding.rows import select_rows, take, take_rows, write_column
 from jaxdecode._decoding.strategy import Strategy
 from jaxdecode._decoding.trail import Trail
 from jaxdecode._ops.beam_candidates import MAX_BEAMS, BeamCandidates, beam_candidates
@@ -155,34 +157,13 @@ class BeamSearch(Strategy):
     ) -> BeamState:
         """The state before the first token. The arguments are `Sampler.init`'s; `key` is unused."""
         prompt, constraint_state = self._begin(batch_size, logits_width, prompt, prompt_mask)
-        width, rows = self.width, batch_size * self.width
-        if self._candidates_per_beam * width > MAX_K:
+        if self._candidates_per_beam * self.width > MAX_K:
             raise ValueError(
                 f"num_beams times (1 + the number of ids in eos_id) must be at most "
-                f"{MAX_K}, got {width} times {self._candidates_per_beam}"
+                f"{MAX_K}, got {self.width} times {self._candidates_per_beam}"
             )
-        # A bad value in a traced option leaves its entry no beam to start from.
-        sound = jnp.isfinite(self.length_penalty) & LENGTH_OFFSET.holds(self.length_offset)
-        beams = lax.broadcasted_iota(jnp.int32, (batch_size, width), 1)
-        scores = jnp.where((beams == 0) & sound.reshape(-1, 1), np.float32(0), -np.inf)
-        complete = self._complete(constraint_state, rows).reshape(batch_size, width)[:, 0]
-        reason = reason_for(eos=False, stop=complete, length=self.max_new_tokens == 0)
-        history = jnp.full((rows, self.max_new_tokens), -1, jnp.int32) if self._rescores else None
-        return BeamState(
-            tokens=jnp.broadcast_to(self._per_row("pad_id"), rows),
-            parents=beams,
-            reorder_start=jnp.zeros_like(beams),
-            done=~is_running(reason),
-            step=jnp.zeros((), jnp.int32),
-            scores=scores,
-            generated=history,
-            prompt=prompt,
-            depth=jnp.zeros(batch_size, jnp.int32),
-            shared=jnp.zeros((batch_size, width, width), jnp.int32),
-            pool=jnp.full((batch_size, width), -np.inf, jnp.float32),
-            trail=Trail.start(scores, reason, self.max_new_tokens),
-            constraint=constraint_state,
-            logits_width=logits_width,
+        return self._start(
+            prompt, constraint_state, batch_size=batch_size, logits_width=logits_width
         )
 
     def step(self, state: BeamState, logits: Any, active: Any = None) -> BeamState:
@@ -210,6 +191,37 @@ class BeamSearch(Strategy):
         """Whether anything acts on the log-probabilities, and so needs each beam's tokens."""
         return self.processor is not None or self.repetition_penalty is not None
 
+    @functools.partial(jax.jit, static_argnames=("batch_size", "logits_width"))
+    @placed_like_rows
+    def _start(
+        self, prompt: Any, constraint_state: Any, *, batch_size: int, logits_width: int
+    ) -> BeamState:
+        width, rows = self.width, batch_size * self.width
+        # A bad value in a traced option leaves its entry no beam to start from.
+        sound = jnp.isfinite(self.length_penalty) & LENGTH_OFFSET.holds(self.length_offset)
+        beams = lax.broadcasted_iota(jnp.int32, (batch_size, width), 1)
+        scores = jnp.where((beams == 0) & sound.reshape(-1, 1), np.float32(0), -np.inf)
+        complete = self._complete(constraint_state, rows).reshape(batch_size, width)[:, 0]
+        reason = reason_for(eos=False, stop=complete, length=self.max_new_tokens == 0)
+        history = jnp.full((rows, self.max_new_tokens), -1, jnp.int32) if self._rescores else None
+        return BeamState(
+            tokens=jnp.broadcast_to(self._per_row("pad_id"), rows),
+            parents=beams,
+            reorder_start=jnp.zeros_like(beams),
+            done=~is_running(reason),
+            step=jnp.zeros((), jnp.int32),
+            scores=scores,
+            generated=history,
+            prompt=prompt,
+            depth=jnp.zeros(batch_size, jnp.int32),
+            shared=jnp.zeros((batch_size, width, width), jnp.int32),
+            pool=jnp.full((batch_size, width), -np.inf, jnp.float32),
+            trail=Trail.start(scores, reason, self.max_new_tokens),
+            constraint=constraint_state,
+            logits_width=logits_width,
+        )
+
+    @jax.jit
     @placed_like_rows
     def _advance(
         self, logits: Array, processed: Array | None, state: BeamState, active: Array | None
@@ -355,6 +367,7 @@ class BeamSearch(Strategy):
             depth = jnp.where(self.length_penalty > 0, self.max_new_tokens, depth)
         return ~(self._normalised(best[:, None], depth[:, None])[:, 0] > worst)
 
+    @jax.jit
     @placed_like_rows
     def _collect(self, done: Array, state: BeamState) -> Generation:
         batch_size, levels, slots = state.trail.sums.shape

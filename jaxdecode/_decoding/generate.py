@@ -13,8 +13,8 @@ from jax.experimental import io_callback
 
 from jaxdecode._decoding.arguments import Option, as_pytree
 from jaxdecode._decoding.beam_search import BeamSearch
+from jaxdecode._decoding.placement import vary, varying_axes
 from jaxdecode._decoding.results import Generation
-from jaxdecode._decoding.rows import vary, varying_axes
 from jaxdecode._decoding.sampler import Sampler
 from jaxdecode._ops.axes import KVCache, batch_axis, leaf_axes
 from jaxdecode._ops.checks import Parameter, as_int32, as_logits
@@ -47,8 +47,8 @@ def generate(
         strategy: A `Sampler` or a `BeamSearch`.
         step_fn: `step_fn(model_state, tokens[rows], step) -> (model_state, logits[rows, V])`.
             `step` is the index of `tokens` in the generated text, from 0. It is not called after
-            the last token. Bind weights with `jax.tree_util.Partial`: outside `jit`, arrays that a
-            plain function closes over are compiled in as constants.
+            the last token. Outside `jit`, arrays that it closes over are compiled in as
+            constants: bind weights with `functools.partial`, or pass a method of a pytree.
         model_state: Any pytree of arrays, such as a KV cache.
         logits: `[B, V]`, for the first token.
         key: One key, or one for each entry. Step `t` draws with `jax.random.fold_in(key, t)`.

@@ -1,13 +1,10 @@
 """Helpers for arrays that lead with the batch entries, or with their rows."""
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.sharding import NamedSharding, PartitionSpec
 
 # Up to this many elements, a pass over a whole buffer is cheaper than a kernel of its own.
 _FUSED_SIZE = 2**16
@@ -53,44 +50,3 @@ def write_column(buffer: Array, column: Array, value: Array) -> Array:
     return jax.vmap(lambda row, i, x: row.at[i].set(x, mode="drop", wrap_negative_indices=False))(
         buffer, column, value
     )
-
-
-def varying_axes(tree: Any) -> frozenset[Any]:
-    """The `shard_map` axes over which any leaf varies."""
-    return frozenset().union(*(jax.typeof(x).mat.varying for x in jax.tree.leaves(tree)))
-
-
-def vary(x: Array, axes: frozenset[Any]) -> Array:
-    missing = axes - varying_axes(x)
-    return lax.pcast(x, tuple(missing), to="varying") if missing else x
-
-
-def placed_like_rows(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Jits `function(strategy, rows, ...)`, whose array results all lead with entries or rows.
-
-    They come back typed as `rows` is, on an Explicit mesh and under `shard_map` alike. So a state
-    keeps one type from its first step on, as a loop requires, and nothing inside has to annotate
-    its gathers and reshapes.
-    """
-
-    @jax.jit
-    @functools.wraps(function)
-    def placed(strategy: Any, rows: Array, *args: Any) -> Any:
-        args = (strategy, rows, *args)
-        shardings = [jax.typeof(x).sharding for x in jax.tree.leaves(args)]
-        mesh = next((s.mesh for s in shardings if s.mesh.explicit_axes), None)
-        if mesh is None:
-            result = function(*args)
-        else:
-            lead = tuple(jax.typeof(rows).sharding.spec)[:1]
-            with jax.sharding.use_abstract_mesh(mesh):
-                auto = functools.partial(jax.sharding.auto_axes, function, axes=mesh.explicit_axes)
-                shapes = jax.eval_shape(auto(out_sharding=PartitionSpec()), *args)
-                out_sharding = jax.tree.map(
-                    lambda x: NamedSharding(mesh, PartitionSpec(*lead[: x.ndim])), shapes
-                )
-                result = auto(out_sharding=out_sharding)(*args)
-        axes = varying_axes(args)
-        return jax.tree.map(lambda x: vary(x, axes) if x.ndim else x, result)
-
-    return placed

@@ -1,6 +1,7 @@
 """Sampling and greedy decoding, a step at a time."""
 
 import dataclasses
+import functools
 from typing import Any, ClassVar
 
 import jax
@@ -10,14 +11,15 @@ from jax import Array, lax
 
 from jaxdecode._decoding import arguments
 from jaxdecode._decoding.arguments import Option
+from jaxdecode._decoding.placement import placed_like_rows
 from jaxdecode._decoding.results import Generation, is_running, reason_for
-from jaxdecode._decoding.rows import placed_like_rows, select_rows, take, write_column
+from jaxdecode._decoding.rows import select_rows, take, write_column
 from jaxdecode._decoding.strategy import Strategy
-from jaxdecode._ops import options
+from jaxdecode._ops import noise, options
 from jaxdecode._ops.checks import Parameter, as_int32, require, static_int
 from jaxdecode._ops.decay import DECAY, MINIMUM, decay_top_p
 from jaxdecode._ops.penalties import FREQUENCY, PRESENCE, apply_penalties
-from jaxdecode._ops.sample import Sample, sample
+from jaxdecode._ops.sample import Sample, _operands, _sample_kernel
 
 
 @jax.tree_util.register_dataclass
@@ -154,6 +156,28 @@ class Sampler(Strategy):
             require("temperature", self.temperature, lambda t: t == 0, "0 when no key is given")
         else:
             key = arguments.as_keys(key, batch_size)
+        return self._start(
+            prompt, key, constraint_state, batch_size=batch_size, logits_width=logits_width
+        )
+
+    def step(self, state: SamplerState, logits: Any, active: Any = None) -> SamplerState:
+        """Draws a token for each running row from logits `[rows, V]`.
+
+        An entry whose `active` (bool `[B]`) is False stays as it is.
+        """
+        logits, active = self._check_step(state, logits, active)
+        processed = None if self.processor is None else self._process(logits, state)
+        return self._advance(logits, processed, state, active)
+
+    def finalize(self, state: SamplerState) -> Generation:
+        """The sequences so far. One that has not ended is marked `RUNNING`."""
+        return self._collect(state.lengths, state)
+
+    @functools.partial(jax.jit, static_argnames=("batch_size", "logits_width"))
+    @placed_like_rows
+    def _start(
+        self, prompt: Any, key: Any, constraint_state: Any, *, batch_size: int, logits_width: int
+    ) -> SamplerState:
         rows = batch_size * self.width
         shape = (rows, self.max_new_tokens)
         lengths = jnp.zeros(rows, jnp.int32)
@@ -178,19 +202,7 @@ class Sampler(Strategy):
             logits_width=logits_width,
         )
 
-    def step(self, state: SamplerState, logits: Any, active: Any = None) -> SamplerState:
-        """Draws a token for each running row from logits `[rows, V]`.
-
-        An entry whose `active` (bool `[B]`) is False stays as it is.
-        """
-        logits, active = self._check_step(state, logits, active)
-        processed = None if self.processor is None else self._process(logits, state)
-        return self._advance(logits, processed, state, active)
-
-    def finalize(self, state: SamplerState) -> Generation:
-        """The sequences so far. One that has not ended is marked `RUNNING`."""
-        return self._collect(state.lengths, state)
-
+    @jax.jit
     @placed_like_rows
     def _advance(
         self, logits: Array, processed: Array | None, state: SamplerState, active: Array | None
@@ -250,8 +262,8 @@ class Sampler(Strategy):
         if state.key is None:
             # A traced temperature escaped the check in `init`. NaN makes its row invalid.
             temperature = jnp.where(temperature == 0, temperature, np.nan)
-        drawn = sample(
-            self._step_keys(state),
+        drawn = _sample_with_row_keys(
+            *self._noise(state),
             adjusted,
             temperature=temperature,
             top_k=self._per_row("top_k"),
@@ -268,16 +280,16 @@ class Sampler(Strategy):
         raw_logprob = take(raw, drawn.token) - jax.nn.logsumexp(raw, axis=-1)
         return dataclasses.replace(drawn, raw_logprob=raw_logprob)
 
-    def _step_keys(self, state: SamplerState) -> Array:
-        if state.key is None:
-            return jax.random.key(0)
-        if not state.key.ndim:
-            return jax.random.fold_in(state.key, state.step)
-        fold = jax.vmap(jax.random.fold_in)
-        keys = fold(jnp.repeat(state.key, self.width), state.lengths)
-        if self.num_samples is None:
-            return keys
-        return fold(keys, lax.iota(jnp.int32, len(keys)) % self.width)
+    def _noise(self, state: SamplerState) -> tuple[Array, bool]:
+        """Each row's key at its own length, and whether the rows began from one key."""
+        key = jax.random.key(0) if state.key is None else state.key
+        rows, fold = len(state.lengths), jax.vmap(jax.random.fold_in)
+        if not key.ndim:
+            return fold(jnp.broadcast_to(key, rows), state.lengths), True
+        keys = fold(jnp.repeat(key, self.width), state.lengths)
+        if self.num_samples is not None:
+            keys = fold(keys, lax.iota(jnp.int32, rows) % self.width)
+        return keys, False
 
     def _decayed(self, top_p: Array | None, tokens: Array) -> Array | None:
         if top_p is None:
@@ -309,6 +321,7 @@ class Sampler(Strategy):
         matches = (position >= 0) & (found == stops)
         return ((matches | ~real).all(2) & real.any(2)).any(1)
 
+    @jax.jit
     @placed_like_rows
     def _collect(self, lengths: Array, state: SamplerState) -> Generation:
         pad_id = self._per_row("pad_id").reshape(-1, 1)
@@ -324,3 +337,17 @@ class Sampler(Strategy):
             return result
         lead = (len(lengths) // self.width, self.width)
         return jax.tree.map(lambda x: x.reshape(lead + x.shape[1:]), result)
+
+
+def _sample_with_row_keys(
+    keys: Array, one_stream: bool, logits: Array, *, implementation: Any, **settings: Any
+) -> Sample:
+    """`sample`, but with `one_stream` row `r` gets what `sample(keys[r], logits)` would give it.
+
+    Rows that began from one key need that once `active` has given them different lengths.
+    """
+    operands = _operands(logits, **settings)
+    operands["key"] = noise.key_words(keys)
+    operands["counter"] = noise.row_counters(keys.shape, logits.shape[-1]) if one_stream else None
+    pure_jax = int(implementation == "xla")
+    return Sample(*_sample_kernel(operands, 1, implementation, fine=0, pure_jax=pure_jax))

@@ -10,6 +10,7 @@ from jax import Array
 
 from jaxdecode._decoding import arguments
 from jaxdecode._decoding.arguments import Option
+from jaxdecode._decoding.placement import placed_like_rows
 from jaxdecode._decoding.rows import per_row
 from jaxdecode._ffi import Implementation, check_implementation
 from jaxdecode._ops.checks import Parameter, as_int32, as_logits, require, static_int
@@ -94,6 +95,13 @@ class Strategy:
             raise ValueError(f"bias must have {width}, got shape {self.bias.shape}")
 
         prompt = arguments.as_prompt(prompt, prompt_mask, batch_size)
+        return self._rows_of(prompt, batch_size=batch_size, logits_width=logits_width)
+
+    # Not jitted, so that a constraint can check its host values.
+    @placed_like_rows
+    def _rows_of(
+        self, prompt: Array | None, *, batch_size: int, logits_width: int
+    ) -> tuple[Array | None, Any]:
         constraint_state = None
         if self.constraint is not None:
             constraint_state = self.constraint.init(
@@ -101,8 +109,7 @@ class Strategy:
             )
         if prompt is None or (self.repetition_penalty is None and self.processor is None):
             return None, constraint_state
-        tiled = jnp.broadcast_to(prompt[:, None], (batch_size, self.width, prompt.shape[1]))
-        return tiled.reshape(batch_size * self.width, prompt.shape[1]), constraint_state
+        return jnp.repeat(prompt, self.width, axis=0), constraint_state
 
     def _check_step(self, state: Any, logits: Any, active: Any) -> tuple[Array, Any]:
         rows = len(state.tokens)
