@@ -18,7 +18,7 @@ struct LaunchShape {
   dim3 grid;
   dim3 block;
   size_t shared_bytes = 0;
-  unsigned cluster = 1;  // blocks along x
+  unsigned cluster = 1;  // blocks along y
 };
 
 // Calls `use` with the runtime's description of a launch.
@@ -26,7 +26,7 @@ template <typename Use>
 cudaError_t WithConfig(const LaunchShape& shape, cudaStream_t stream, Use use) {
   cudaLaunchAttribute cluster{};
   cluster.id = cudaLaunchAttributeClusterDimension;
-  cluster.val.clusterDim = {shape.cluster, 1, 1};
+  cluster.val.clusterDim = {1, shape.cluster, 1};
   return use(cudaLaunchConfig_t{shape.grid, shape.block, shape.shared_bytes, stream, &cluster,
                                 shape.cluster > 1 ? 1u : 0u});
 }

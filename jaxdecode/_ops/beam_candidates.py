@@ -79,7 +79,7 @@ def _scratch(logits: ShapeDtypeStruct, count: int, **_: Any) -> list[ShapeDtypeS
     beams, width = logits.shape
     return [
         ShapeDtypeStruct((beams, min(count, width), 2), jnp.uint32),
-        ShapeDtypeStruct((beams, 4), jnp.uint32),
+        ShapeDtypeStruct((beams, 2), jnp.float32),
         ShapeDtypeStruct((4,), jnp.uint32),
     ]
 

@@ -1,0 +1,32 @@
+// The operands that every selection kernel reads its logits through.
+#pragma once
+
+#include "handlers/call.h"
+#include "kernels/logits.h"
+
+namespace jaxdecode {
+
+// How far apart the beams' parts of an operand lie. Its first core axis is the beams, or 1.
+inline int32_t PerBeam(const Buffer& buffer) {
+  return buffer && buffer.core().size() > 0 && buffer.core()[0] > 1
+             ? buffer.core_size() / buffer.core()[0]
+             : 0;
+}
+
+inline Logits LogitsOf(const Call& call, std::string_view name = "logits") {
+  const Buffer values = call.operand(name), bias = call.operand("bias");
+  const Buffer bitmask = call.operand("bitmask"), vocab_size = call.operand("vocab_size");
+  return {values.rows<const void>(),
+          values.float_type(),
+          static_cast<int32_t>(values.core().back()),
+          bias.rows<const void>(),
+          bias ? bias.float_type() : FloatType::kF32,
+          bitmask.rows<const uint32_t>(),
+          bitmask ? static_cast<int32_t>(std::min<int64_t>(bitmask.core().back(), 1 << 26)) : 0,
+          vocab_size.rows<const int32_t>(),
+          PerBeam(bias),
+          PerBeam(bitmask),
+          PerBeam(vocab_size)};
+}
+
+}  // namespace jaxdecode

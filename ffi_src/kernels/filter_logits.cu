@@ -1,0 +1,58 @@
+// Finds each row's cut as the sampler does, then writes the row.
+#include "kernels/filter.cuh"
+
+namespace jaxdecode {
+namespace {
+
+using namespace selection;
+
+struct LastKept {
+  MaxKey inverted;
+
+  JD_INLINE void operator()(Key key, float) { inverted.Merge({~key}); }
+};
+
+template <typename T>
+__global__ void __launch_bounds__(kThreads, kBlocksPerSm)
+    FilterLogitsKernel(const FilterLogitsArgs args) {
+  const uint32_t index = team::Index();
+  const Settings settings(args.filter, index);
+  const RowView view = ViewOf<T>(args.filter.logits, index);
+
+  const float rate = RateOf(settings.temperature);
+  const MaxKey best =
+      team::Reduce(Scan<T>(view, [&](Stage stage, const Group& x, float largest, Normaliser& sum) {
+        if (stage == Stage::kMasked && settings.NeedsTotal()) sum.Add(x, largest, rate);
+      }));
+  const float top = ValueOf(best.key);
+
+  Key cut = ~Key{0};
+  float divisor = 1;
+  const bool valid = settings.Valid(top);
+  if (valid && settings.Greedy(top)) {
+    cut = MakeKey(top, BestId<T>(best));
+  } else if (valid) {
+    const Masses masses(top, rate, view.width);
+    LastKept last;
+    const Kept kept = Filter<T>(settings, masses, last);
+    cut = kept.how == Kept::kFromFloor ? kept.floor : ~team::Reduce(last.inverted).key;
+    divisor = settings.temperature;
+  }
+
+  WriteRow<T>(args.out[index], args.filter.logits.width, [&](uint32_t id, float value) {
+    if (!valid) return NAN;
+    return MakeKey(value, id) >= cut ? value / divisor : -INFINITY;
+  });
+}
+
+}  // namespace
+
+cudaError_t LaunchFilterLogits(const FilterLogitsArgs& args, int64_t rows, cudaStream_t stream) {
+  const Logits& logits = args.filter.logits;
+  return WithFloatType(logits.type, [&](auto type) {
+    return LaunchTeams(FilterLogitsKernel<decltype(type)>, sizeof(Shared), rows,
+                       UsefulBlocks(logits.width), stream, args);
+  });
+}
+
+}  // namespace jaxdecode

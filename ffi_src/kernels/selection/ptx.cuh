@@ -1,0 +1,100 @@
+// The instructions that CUDA C++ has no portable spelling for.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <cstdint>
+
+// A call that is not inlined would put the objects that it refers to in local memory.
+#define JD_INLINE __device__ __forceinline__
+// A whole step of an algorithm, with its arguments by value. Inlined, the steps' registers would
+// add up and spill.
+#define JD_STEP __device__ __noinline__
+
+namespace jaxdecode::selection {
+
+// One instruction, good to 2 ulp. Results below 2^-126 are zero.
+JD_INLINE float Exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// The maximum, or NaN if either is NaN.
+JD_INLINE float MaxOrNan(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+// A cluster is a column of the grid. A mailbox is a barrier in shared memory that counts the bytes
+// sent to its block. Unlike the cluster's own barrier, it needs no fence on global memory.
+namespace cluster {
+
+using Mailbox = unsigned long long;
+
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+
+JD_INLINE int Size() { return gridDim.y; }
+JD_INLINE int Rank() { return blockIdx.y; }
+JD_INLINE void Arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+JD_INLINE void Wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
+JD_INLINE uint32_t Address(const void* local) { return __cvta_generic_to_shared(local); }
+
+JD_INLINE uint32_t Address(const void* local, int rank) {
+  uint32_t address;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(Address(local)), "r"(rank));
+  return address;
+}
+
+// Reads `local` in another block.
+JD_INLINE unsigned long long Read(const unsigned long long* local, int rank) {
+  unsigned long long value;
+  asm volatile("ld.shared::cluster.u64 %0, [%1];" : "=l"(value) : "r"(Address(local, rank)));
+  return value;
+}
+
+JD_INLINE void Open(Mailbox* box) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(Address(box)) : "memory");
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
+// Writes `slot` in another block, and tells that block's `box`.
+JD_INLINE void Send(uint4 value, uint4* slot, Mailbox* box, int rank) {
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, "
+      "[%5];" ::"r"(Address(slot, rank)),
+      "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w), "r"(Address(box, rank))
+      : "memory");
+}
+
+JD_INLINE void Expect(Mailbox* box, uint32_t bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(Address(box)),
+               "r"(bytes)
+               : "memory");
+}
+
+JD_INLINE void Receive(Mailbox* box, uint32_t parity) {
+  asm volatile(
+      "{ .reg .pred done; again: "
+      "mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 done, [%0], %1; "
+      "@!done bra again; }" ::"r"(Address(box)),
+      "r"(parity)
+      : "memory");
+}
+
+#else  // Every team is one block, which calls none of the rest.
+
+JD_INLINE int Size() { return 1; }
+JD_INLINE int Rank() { return 0; }
+JD_INLINE void Arrive() {}
+JD_INLINE void Wait() {}
+JD_INLINE unsigned long long Read(const unsigned long long* local, int) { return *local; }
+JD_INLINE void Open(Mailbox*) {}
+JD_INLINE void Send(uint4, uint4*, Mailbox*, int) {}
+JD_INLINE void Expect(Mailbox*, uint32_t) {}
+JD_INLINE void Receive(Mailbox*, uint32_t) {}
+
+#endif
+
+}  // namespace cluster
+}  // namespace jaxdecode::selection

@@ -1,0 +1,279 @@
+// Reads one row of logits as float32, with its bias and bitmask.
+//
+// A warp reads a tile at a time, and each lane gets a group of the tile: runs of `kRun`
+// neighbouring tokens, 32 runs apart. Which tokens form a group never depends on the row's address
+// or on the launch shape. No load touches a byte outside the row.
+#pragma once
+
+#include "kernels/logits.h"
+#include "kernels/selection/reductions.cuh"
+
+namespace jaxdecode::selection {
+
+using Group = float[kGroup];
+
+template <int kRun>
+JD_INLINE uint32_t TokenId(uint32_t tile, int element) {
+  return tile * kTile + element / kRun * (kLanes * kRun) + Lane() * kRun + element % kRun;
+}
+
+JD_INLINE float Largest(const Group& x) {
+  float parts[2] = {x[0], x[1]};
+#pragma unroll
+  for (int i = 2; i < kGroup; ++i) parts[i % 2] = MaxOrNan(parts[i % 2], x[i]);
+  return MaxOrNan(parts[0], parts[1]);
+}
+
+namespace detail {
+
+JD_INLINE float Widen(float x) { return x; }
+JD_INLINE float Widen(__nv_bfloat16 x) { return __bfloat162float(x); }
+JD_INLINE float Widen(__half x) { return __half2float(x); }
+
+// Element `i` of a 32-bit word.
+template <typename T>
+JD_INLINE float FromWord(uint32_t word, int i) {
+  if constexpr (std::is_same_v<T, float>) {
+    return __uint_as_float(word);
+  } else if constexpr (std::is_same_v<T, __nv_bfloat16>) {
+    return __uint_as_float(i ? word & 0xffff0000u : word << 16);
+  } else {
+    return __half2float(__ushort_as_half(i ? word >> 16 : word));
+  }
+}
+
+// The lane's group as stored, in 32-bit words.
+template <typename T, int kRun>
+struct Packed {
+  static constexpr int kPerWord = 4 / sizeof(T), kWords = kRun / kPerWord, kRuns = kGroup / kRun;
+
+  uint32_t words[kRuns][kWords];
+
+  JD_INLINE float operator[](int i) const {
+    return FromWord<T>(words[i / kRun][i % kRun / kPerWord], i % kPerWord);
+  }
+
+  // Whether every run of the tile is aligned, and is either all inside the row or all beyond it.
+  JD_INLINE static bool InVectors(const T* row, uint32_t width, uint32_t tile) {
+    return reinterpret_cast<uintptr_t>(row) % 16 == 0 &&
+           ((tile + 1) * kTile <= width || width % kRun == 0);
+  }
+
+  // Whole words may reach one element beyond the tile on each side.
+  JD_INLINE static bool InWords(uint32_t width, uint32_t tile) {
+    return tile > 0 && (tile + 1) * kTile < width;
+  }
+
+  JD_INLINE void LoadVectors(const T* row, uint32_t width, uint32_t tile, uint32_t blank) {
+    const uint32_t first = TokenId<kRun>(tile, 0);
+    const int32_t left = width - first;
+    const auto* vectors = reinterpret_cast<const uint4*>(row + first);
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run) {
+#pragma unroll
+      for (int w = 0; w < kWords; w += 4) {
+        uint4 v = {blank, blank, blank, blank};
+        if (run * kLanes * kRun < left) v = __ldg(vectors + (run * kLanes * kWords + w) / 4);
+        words[run][w] = v.x, words[run][w + 1] = v.y;
+        words[run][w + 2] = v.z, words[run][w + 3] = v.w;
+      }
+    }
+  }
+
+  JD_INLINE void LoadWords(const T* row, uint32_t tile) {
+    const int odd = kPerWord == 2 && reinterpret_cast<uintptr_t>(row) % 4 != 0;
+    const auto* source = reinterpret_cast<const uint32_t*>(row + TokenId<kRun>(tile, 0) - odd);
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run) {
+      uint32_t loaded[kWords + 1] = {};
+#pragma unroll
+      for (int w = 0; w <= kWords; ++w) {
+        if (w < kWords || odd) loaded[w] = __ldg(source + run * kLanes * kWords + w);
+      }
+#pragma unroll
+      for (int w = 0; w < kWords; ++w) {
+        words[run][w] = __funnelshift_r(loaded[w], loaded[w + 1], 16 * odd);
+      }
+    }
+  }
+
+  // Tokens beyond the row are -inf. Fails on the first and last tiles of a row that is not aligned.
+  JD_INLINE bool TryLoad(const T* row, uint32_t width, uint32_t tile) {
+    constexpr uint32_t kNoLogits = std::is_same_v<T, float>    ? 0xff800000u
+                                   : std::is_same_v<T, __half> ? 0xfc00fc00u
+                                                               : 0xff80ff80u;
+    if (InVectors(row, width, tile)) return LoadVectors(row, width, tile, kNoLogits), true;
+    if (InWords(width, tile)) return LoadWords(row, tile), true;
+    return false;
+  }
+};
+
+// Calls take(element, value) for the lane's group, with `fill` for tokens beyond the row.
+template <int kRun, typename T, typename Take>
+JD_INLINE void ReadEach(const T* row, uint32_t width, uint32_t tile, float fill, Take take) {
+  const uint32_t first = TokenId<kRun>(tile, 0);
+  const int32_t left = width - first;
+#pragma unroll
+  for (int i = 0; i < kGroup; ++i) {
+    const int step = i / kRun * (kLanes * kRun) + i % kRun;
+    take(i, Widen(step < left ? __ldg(row + first + step) : T(fill)));
+  }
+}
+
+}  // namespace detail
+
+// Where a row lies, and how its tiles are grouped into units.
+struct alignas(16) RowView {
+  const void* values;
+  const void* bias;
+  const uint8_t* mask;
+  uint32_t width;  // without the vocabulary's padding
+  uint32_t mask_bytes;
+  uint32_t tiles, unit_tiles;
+  bool bias_is_f32;
+};
+
+template <typename T>
+JD_INLINE RowView ViewOf(const Logits& logits, uint32_t row, int64_t beam = 0) {
+  RowView view{};
+  view.values = static_cast<const T*>(logits.values[row]) + beam * logits.width;
+  view.width = logits.width;
+  if (logits.bias) {
+    view.bias_is_f32 = logits.bias_type == FloatType::kF32;
+    view.bias = static_cast<const char*>(logits.bias[row]) +
+                beam * logits.bias_per_beam * (view.bias_is_f32 ? sizeof(float) : sizeof(T));
+  }
+  if (logits.bitmask) {
+    const uint32_t* words = logits.bitmask[row] + beam * logits.bitmask_per_beam;
+    view.mask = reinterpret_cast<const uint8_t*>(words), view.mask_bytes = logits.mask_words * 4;
+  }
+  if (logits.vocab_size) {
+    const int32_t size = logits.vocab_size[row][beam * logits.vocab_size_per_beam];
+    view.width = max(0, min(logits.width, size));
+  }
+  view.tiles = CeilDiv<uint32_t>(view.width, kTile);
+  view.unit_tiles = max(1u, CeilDiv<uint32_t>(view.tiles, kMaxUnits));
+  return view;
+}
+
+template <typename T>
+class Reader {
+ public:
+  static constexpr int kVectorRun = 16 / sizeof(T);
+
+  JD_INLINE explicit Reader(const RowView& view)
+      : values_(static_cast<const T*>(view.values)),
+        bias_(view.bias),
+        mask_(view.mask),
+        width_(view.width),
+        bias_is_f32_(view.bias_is_f32),
+        mask_bytes_(view.mask_bytes) {}
+
+  JD_INLINE bool has_bias() const { return bias_ != nullptr; }
+  JD_INLINE bool has_mask() const { return mask_ != nullptr; }
+
+  JD_INLINE float Raw(uint32_t id) const { return detail::Widen(__ldg(values_ + id)); }
+
+  JD_INLINE float Biased(uint32_t id) const {
+    float value = Raw(id);
+    WithBias([&](const auto* bias) { value += detail::Widen(__ldg(bias + id)); });
+    return value;
+  }
+
+  template <int kRun = kVectorRun>
+  JD_INLINE void Load(uint32_t tile, Group& x) const {
+    if constexpr (kRun == kVectorRun) {
+      if (detail::Packed<T, kRun> packed; packed.TryLoad(values_, width_, tile)) {
+#pragma unroll
+        for (int i = 0; i < kGroup; ++i) x[i] = packed[i];
+        return;
+      }
+    }
+    detail::ReadEach<kRun>(values_, width_, tile, -INFINITY, [&](int i, float v) { x[i] = v; });
+  }
+
+  template <int kRun = kVectorRun>
+  JD_INLINE void AddBias(uint32_t tile, Group& x) const {
+    WithBias([&](const auto* bias) {
+      if constexpr (kRun == kVectorRun) {
+        detail::Packed<std::decay_t<decltype(*bias)>, kRun> packed;
+        if (packed.InVectors(bias, width_, tile)) {
+          packed.LoadVectors(bias, width_, tile, 0);
+#pragma unroll
+          for (int i = 0; i < kGroup; ++i) x[i] += packed[i];
+          return;
+        }
+      }
+      detail::ReadEach<kRun>(bias, width_, tile, 0.0f, [&](int i, float v) { x[i] += v; });
+    });
+  }
+
+  // A bit for each element of the group whose biased value passes `test`. It holds no group of
+  // floats, because its callers have few registers to spare.
+  template <typename Test>
+  JD_INLINE uint32_t Passing(uint32_t tile, Test test) const {
+    uint32_t bits = 0;
+    detail::Packed<T, kVectorRun> packed;
+    if (!has_bias() && packed.TryLoad(values_, width_, tile)) {
+#pragma unroll
+      for (int i = 0; i < kGroup; ++i) {
+        if (test(packed[i])) bits |= 1u << i;
+      }
+      return bits;
+    }
+#pragma unroll 1
+    for (int run = 0; run < kGroup; run += kVectorRun) {
+      const uint32_t first = TokenId<kVectorRun>(tile, run);
+      float x[kVectorRun];
+#pragma unroll
+      for (int i = 0; i < kVectorRun; ++i) x[i] = Raw(min(first + i, width_ - 1));
+      WithBias([&](const auto* bias) {
+#pragma unroll
+        for (int i = 0; i < kVectorRun; ++i)
+          x[i] += detail::Widen(__ldg(bias + min(first + i, width_ - 1)));
+      });
+#pragma unroll
+      for (int i = 0; i < kVectorRun; ++i) bits |= (first + i < width_ && test(x[i])) << (run + i);
+    }
+    return bits;
+  }
+
+  // A bit for each element of the group that the bitmask allows.
+  template <int kRun = kVectorRun>
+  JD_INLINE uint32_t Allowed(uint32_t tile) const {
+    if (!has_mask()) return ~0u;
+    uint32_t allowed = 0;
+#pragma unroll
+    for (int i = 0; i < kGroup; i += kRun) {
+      const uint32_t id = TokenId<kRun>(tile, i);
+      const uint32_t byte = id / 8 < mask_bytes_ ? __ldg(mask_ + id / 8) : 0;
+      allowed |= (byte >> id % 8 & ((1u << kRun) - 1)) << i;
+    }
+    return allowed;
+  }
+
+  JD_INLINE static void Ban(uint32_t allowed, Group& x) {
+#pragma unroll
+    for (int i = 0; i < kGroup; ++i) x[i] = allowed >> i & 1 ? x[i] : -INFINITY;
+  }
+
+ private:
+  template <typename Use>
+  JD_INLINE void WithBias(Use use) const {
+    if (!has_bias()) return;
+    if (std::is_same_v<T, float> || bias_is_f32_) {
+      use(static_cast<const float*>(bias_));
+    } else {
+      use(static_cast<const T*>(bias_));
+    }
+  }
+
+  const T* values_;
+  const void* bias_;
+  const uint8_t* mask_;
+  uint32_t width_;
+  bool bias_is_f32_;
+  uint32_t mask_bytes_;
+};
+
+}  // namespace jaxdecode::selection

@@ -1,0 +1,106 @@
+// What a team can reduce. Each type starts as its identity, and merges across a warp so that every
+// lane gets the result.
+#pragma once
+
+#include "kernels/selection/key.cuh"
+#include "kernels/selection/ptx.cuh"
+#include "kernels/selection/tuning.cuh"
+
+namespace jaxdecode::selection {
+
+constexpr unsigned kAllLanes = ~0u;
+constexpr float kLog2E = 1.4426950408889634f;
+
+// A count of tokens or a fixed-point mass. Integer sums come out the same in any order.
+using Weight = unsigned long long;
+
+JD_INLINE int Lane() { return threadIdx.x % kLanes; }
+// The shuffle tells the compiler that a branch on this never splits a warp.
+JD_INLINE int Warp() { return __shfl_sync(kAllLanes, threadIdx.x / kLanes, 0); }
+
+template <typename T>
+JD_INLINE T WarpInclusiveSum(T value) {
+#pragma unroll
+  for (int offset = 1; offset < kLanes; offset *= 2) {
+    const T below = __shfl_up_sync(kAllLanes, value, offset);
+    if (Lane() >= offset) value += below;
+  }
+  return value;
+}
+
+struct MaxKey {
+  Key key = 0;
+
+  JD_INLINE void Merge(MaxKey other) { key = max(key, other.key); }
+  JD_INLINE MaxKey AcrossWarp() const {
+    const uint32_t mine = key >> 32, high = __reduce_max_sync(kAllLanes, mine);
+    const uint32_t low = mine == high ? static_cast<uint32_t>(key) : 0;
+    return {Key{high} << 32 | __reduce_max_sync(kAllLanes, low)};
+  }
+};
+
+struct Sum {
+  Weight weight = 0;
+
+  JD_INLINE Sum AcrossWarp() const {
+    Weight total = 0;
+#pragma unroll
+    for (int shift = 0; shift < 64; shift += 24) {  // 32 limbs of 24 bits fit in a word
+      const uint32_t limb = (weight >> shift) & 0xffffff;
+      total += Weight{__reduce_add_sync(kAllLanes, limb)} << shift;
+    }
+    return {total};
+  }
+};
+
+// The lowest and the highest order seen.
+struct Extent {
+  uint32_t lo = ~0u, hi = 0;
+
+  JD_INLINE void Merge(Extent other) { lo = min(lo, other.lo), hi = max(hi, other.hi); }
+  JD_INLINE Extent AcrossWarp() const {
+    return {__reduce_min_sync(kAllLanes, lo), __reduce_max_sync(kAllLanes, hi)};
+  }
+};
+
+// A softmax's normaliser: the sum of 2^((x - top) * rate) over values x whose maximum is `top`.
+struct Normaliser {
+  float top = -INFINITY;
+  float sum = 0;
+
+  // The sum as it would be against a higher maximum.
+  JD_INLINE float Against(float higher, float rate) const {
+    return sum * Exp2((top - fmaxf(higher, -FLT_MAX)) * rate);
+  }
+
+  JD_INLINE void Add(const float (&x)[kGroup], float largest, float rate) {
+    const float higher = MaxOrNan(top, largest), origin = fmaxf(higher, -FLT_MAX);
+    float parts[4] = {};
+#pragma unroll
+    for (int i = 0; i < kGroup; ++i) parts[i % 4] += Exp2((x[i] - origin) * rate);
+    sum = __fadd_rn(Against(higher, rate), (parts[0] + parts[1]) + (parts[2] + parts[3]));
+    top = higher;
+  }
+
+  // For sums at the rate of the natural exponential.
+  JD_INLINE Normaliser AcrossWarp() const {
+    const float higher = FromOrder(__reduce_max_sync(kAllLanes, Order(top)));
+    float total = Against(higher, kLog2E);
+#pragma unroll
+    for (int offset = 1; offset < kLanes; offset *= 2) {
+      total += __shfl_xor_sync(kAllLanes, total, offset);
+    }
+    return {higher, total};
+  }
+};
+
+// Two reductions for the price of one barrier.
+template <typename A, typename B>
+struct Both {
+  A first;
+  B second;
+
+  JD_INLINE Both AcrossWarp() const { return {first.AcrossWarp(), second.AcrossWarp()}; }
+};
+
+}  // namespace jaxdecode::selection

@@ -1,0 +1,192 @@
+// A team's row: a single pass over it, and cheap visits to its best tokens afterwards.
+//
+// The pass leaves each thread the maximum of every group that it read. A visit rereads only the
+// groups whose maximum is high enough: for the best 50 of 150000 tokens, about 1% of the row.
+// A unit is the tiles that share a summary, which is one tile unless the row is very long.
+#pragma once
+
+#include "kernels/selection/team.cuh"
+#include "kernels/selection/tempering.cuh"
+
+namespace jaxdecode::selection {
+
+// The row that the team has scanned. Valid once the team has synchronised since.
+JD_INLINE const RowView& ScannedRow() { return GetShared().row.view; }
+
+namespace detail {
+
+// A warp's units, of which each lane summarises its own groups. Slot s holds the s-th.
+struct Units {
+  uint32_t tiles, unit_tiles, first, stride;
+
+  JD_INLINE explicit Units(const RowView& view) : tiles(view.tiles), unit_tiles(view.unit_tiles) {
+    first = team::WarpIndex() * unit_tiles, stride = team::Warps() * unit_tiles;
+  }
+
+  JD_INLINE uint32_t FirstTile(int slot) const { return first + slot * stride; }
+  JD_INLINE static int Summary(int slot) { return slot * kThreads + threadIdx.x; }
+
+  template <typename Use>
+  JD_INLINE void ForSlots(Use use) const {
+#pragma unroll 1
+    for (int slot = 0; FirstTile(slot) < tiles; ++slot) use(slot);
+  }
+
+  template <typename Use>
+  JD_INLINE void ForTiles(int slot, Use use) const {
+    uint32_t tile = FirstTile(slot);
+    const uint32_t end = min(tile + unit_tiles, tiles);
+#pragma unroll 1
+    do {
+      use(tile);
+    } while (++tile < end);
+  }
+};
+
+}  // namespace detail
+
+// A group's values as the scan changes them.
+enum class Stage { kRaw, kBiased, kMasked };
+
+// Reads the row once, calling observe(stage, group, largest, sum) at each stage of each group. What
+// `observe` adds to `sum` counts toward TotalMass. Returns this thread's best value, keyed by the
+// first tile that holds it. This starts the team, whose next step must be to Reduce.
+template <typename T, typename Observe>
+JD_INLINE MaxKey Scan(const RowView& view, Observe observe) {
+  Shared& shared = GetShared();
+  team::Start();
+  if (threadIdx.x == 0) shared.row.view = view;
+  const Reader<T> reader(view);
+  const detail::Units units(view);
+  MaxKey best;
+  units.ForSlots([&](int slot) {
+    float top = -INFINITY;
+    Normaliser sum;
+    units.ForTiles(slot, [&](uint32_t tile) {
+      const uint32_t allowed = reader.Allowed(tile);
+      Group x;
+      reader.Load(tile, x);
+      float largest = Largest(x);
+      observe(Stage::kRaw, x, largest, sum);
+      if (reader.has_bias()) reader.AddBias(tile, x), largest = Largest(x);
+      observe(Stage::kBiased, x, largest, sum);
+      if (reader.has_mask()) reader.Ban(allowed, x), largest = Largest(x);
+      observe(Stage::kMasked, x, largest, sum);
+      top = MaxOrNan(top, largest);
+      best.Merge({MakeKey(largest, tile)});
+    });
+    shared.row.maxima[units.Summary(slot)] = top;
+    shared.sums[units.Summary(slot)] = {sum.top, sum.sum};
+  });
+  team::Join();
+  return best;
+}
+
+// Each group was summed in a fixed order and the rest is integer, so any team gets this result.
+JD_INLINE Weight TotalMass(const Masses& masses) {
+  const detail::Units units(ScannedRow());
+  Sum total;
+  units.ForSlots([&](int slot) {
+    const float2 sum = GetShared().sums[units.Summary(slot)];
+    total.weight += masses.FromRatio(Normaliser{sum.x, sum.y}.Against(masses.top(), masses.rate()));
+  });
+  return team::Reduce(total).weight;
+}
+
+// A warp's: the id of the best token, from the team's merged result of Scan.
+template <typename T>
+JD_STEP uint32_t BestId(MaxKey best) {
+  const Reader<T> reader(ScannedRow());
+  const uint32_t tile = IdOf(best.key);
+  const float top = ValueOf(best.key);
+  const uint32_t hits =
+      reader.Allowed(tile) & reader.Passing(tile, [&](float x) { return x == top; });
+  const uint32_t first = TokenId<Reader<T>::kVectorRun>(tile, __ffs(hits) - 1);
+  return __reduce_min_sync(kAllLanes, hits ? first : ~0u);
+}
+
+struct Unchanged {
+  JD_INLINE float operator()(float value) const { return value; }
+};
+
+// A key for each of the scanned row's summaries. Each has its own token that ranks no lower.
+template <typename Score>
+struct Summaries {
+  Score score;
+
+  JD_INLINE uint32_t last_id() const { return ScannedRow().width - 1; }
+
+  template <typename Visitor>
+  JD_INLINE void Visit(Range range, Visitor visit) const {
+    const detail::Units units(ScannedRow());
+    const uint32_t last = last_id();
+    units.ForSlots([&](int slot) {
+      const float top = score(GetShared().row.maxima[units.Summary(slot)]);
+      const Key key =
+          MakeKey(top, min((units.FirstTile(slot) + units.unit_tiles) * kTile - 1, last));
+      if (range.Holds(key)) visit(key, top);
+    });
+  }
+};
+
+// The scanned row's allowed tokens. `score` must never reverse the order of two values.
+template <typename T, typename Score = Unchanged>
+struct Tokens {
+  Score score;
+
+  JD_INLINE uint32_t size() const { return ScannedRow().width; }
+  JD_INLINE uint32_t last_id() const { return size() - 1; }
+  JD_INLINE Summaries<Score> bounds() const { return {score}; }
+
+  // Calls visit(key, value) for each token in the range, on the thread that scanned it.
+  template <typename Visitor>
+  JD_INLINE void Visit(Range range, Visitor visit) const {
+    const detail::Units units(ScannedRow());
+    uint32_t slots = 0;
+    units.ForSlots([&](int slot) {
+      const float top = score(GetShared().row.maxima[units.Summary(slot)]);
+      slots |= (MakeKey(top, units.FirstTile(slot) * kTile) >= range.lo) << slot;
+    });
+
+    // Each lane takes its own next hit, so a warp waits for memory as few times as it can.
+    for (; slots; slots &= slots - 1) {
+      units.ForTiles(__ffs(slots) - 1, [&](uint32_t tile) {
+        const Reader<T> reader(ScannedRow());
+        const uint32_t width = size();
+        const float lo = ValueOf(range.lo), hi = ValueOf(range.hi);
+        uint32_t hits = reader.Allowed(tile);
+        hits &= reader.Passing(tile, [&](float x) { return !(score(x) < lo) && !(score(x) > hi); });
+        for (; hits; hits &= hits - 1) {
+          const uint32_t id = TokenId<Reader<T>::kVectorRun>(tile, __ffs(hits) - 1);
+          if (id >= width) break;
+          const float value = score(reader.Biased(id));
+          const Key key = MakeKey(value, id);
+          if (range.Holds(key)) visit(key, value);
+        }
+      });
+    }
+  }
+};
+
+// Sets out[id] = result(id, value) for all `size` ids. Banned and padding tokens have -inf.
+template <typename T, typename Result>
+JD_INLINE void WriteRow(float* out, uint32_t size, Result result) {
+  const Reader<T> reader(ScannedRow());
+  // Runs of one token make the stores coalesce at any alignment.
+#pragma unroll 1
+  for (uint32_t tile = team::WarpIndex(); tile * kTile < size; tile += team::Warps()) {
+    Group x;
+    reader.template Load<1>(tile, x);
+    reader.template AddBias<1>(tile, x);
+    if (reader.has_mask()) reader.Ban(reader.template Allowed<1>(tile), x);
+    const uint32_t first = TokenId<1>(tile, 0);
+    const int32_t left = size - first;
+#pragma unroll
+    for (int i = 0; i < kGroup; ++i) {
+      const float value = result(first + i * kLanes, x[i]);
+      if (i * kLanes < left) (out + first)[i * kLanes] = value;
+    }
+  }
+}
+
+}  // namespace jaxdecode::selection

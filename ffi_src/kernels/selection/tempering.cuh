@@ -1,0 +1,45 @@
+// What a temperature does to a row: its tokens' weights, and whether it is greedy or invalid.
+#pragma once
+
+#include "kernels/selection/reductions.cuh"
+
+namespace jaxdecode::selection {
+
+// A token's weight is 2^((value - top) * rate). The clamp keeps the rate finite and above zero.
+JD_INLINE float RateOf(float temperature) {
+  return kLog2E / fminf(fmaxf(temperature, FLT_MIN), 1e30f);
+}
+
+// `top` is the row's best value, or NaN if it holds one.
+JD_INLINE bool IsValid(float top, float temperature) { return top > -INFINITY && temperature >= 0; }
+
+JD_INLINE bool IsGreedy(float top, float temperature) {
+  return temperature < FLT_MIN || isinf(top) || isinf(top / temperature);
+}
+
+// Probability in fixed point, where the best token has 2^40 unless the row's sum could overflow.
+class Masses {
+ public:
+  JD_INLINE Masses(float top, float rate, uint32_t width) : top_(top), rate_(rate) {
+    unit_ = __uint_as_float((127 + min(40, 30 + __clz(width))) << 23);
+  }
+
+  JD_INLINE float top() const { return top_; }
+  JD_INLINE float rate() const { return rate_; }
+
+  // A token's probability over the best token's.
+  JD_INLINE float Ratio(float value) const { return Exp2((value - top_) * rate_); }
+  // A value that no token of this ratio or more lies below.
+  JD_INLINE float ValueAt(float ratio) const {
+    return __fadd_rd(top_, __log2f(ratio) * __frcp_rn(rate_));
+  }
+
+  JD_INLINE Weight FromRatio(float ratio) const { return __float2ull_rn(ratio * unit_); }
+  JD_INLINE float ToRatio(Weight mass) const { return __fdividef(__ull2float_rn(mass), unit_); }
+  JD_INLINE Weight operator()(float value) const { return FromRatio(Ratio(value)); }
+
+ private:
+  float top_, rate_, unit_;
+};
+
+}  // namespace jaxdecode::selection

@@ -1,0 +1,63 @@
+#include <algorithm>
+#include <array>
+#include <map>
+#include <mutex>
+#include <utility>
+
+#include "kernels/selection/tuning.cuh"
+
+namespace jaxdecode::selection {
+namespace {
+
+// How many teams of each size a device runs at once.
+using Capacity = std::array<int, kMaxTeam + 1>;
+
+cudaError_t Measure(const void* kernel, size_t shared_bytes, Capacity* capacity) {
+  cudaFuncAttributes attributes;
+  cudaError_t status = cudaFuncGetAttributes(&attributes, kernel);
+  if (status != cudaSuccess) return status;
+  status = cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes);
+  if (status != cudaSuccess) return status;
+
+  *capacity = {};
+  // Code built for an older card has no cluster instructions, even when a newer card runs it.
+  if (attributes.ptxVersion < 90 || !DeviceAttribute(cudaDevAttrClusterLaunch)) return cudaSuccess;
+  for (unsigned size = 2; size <= kMaxTeam && status == cudaSuccess; ++size) {
+    status =
+        WithConfig({dim3(1, size), kThreads, shared_bytes, size}, nullptr, [&](const auto& config) {
+          return cudaOccupancyMaxActiveClusters(&(*capacity)[size], kernel, &config);
+        });
+  }
+  return status;
+}
+
+cudaError_t CachedCapacity(const void* kernel, size_t shared_bytes, Capacity* capacity) {
+  static std::mutex mutex;
+  static std::map<std::pair<const void*, int>, Capacity> known;
+  int device;
+  cudaError_t status = cudaGetDevice(&device);
+  if (status != cudaSuccess) return status;
+
+  const std::lock_guard lock(mutex);
+  if (const auto found = known.find({kernel, device}); found != known.end()) {
+    *capacity = found->second;
+  } else if ((status = Measure(kernel, shared_bytes, capacity)) == cudaSuccess) {
+    known[{kernel, device}] = *capacity;
+  }
+  return status;
+}
+
+}  // namespace
+
+cudaError_t PlanTeams(const void* kernel, size_t shared_bytes, int64_t rows, int64_t useful_blocks,
+                      LaunchShape* shape) {
+  Capacity capacity;
+  const cudaError_t status = CachedCapacity(kernel, shared_bytes, &capacity);
+  if (status != cudaSuccess) return status;
+  unsigned size = std::clamp<int64_t>(useful_blocks, 1, kMaxTeam);
+  while (size > 1 && capacity[size] < rows) --size;
+  *shape = {dim3(rows, size), kThreads, shared_bytes, size};
+  return cudaSuccess;
+}
+
+}  // namespace jaxdecode::selection

@@ -1,0 +1,55 @@
+// Every launch shape and threshold of the selection kernels.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <cstddef>
+#include <cstdint>
+
+#include "kernels/launch.cuh"
+
+namespace jaxdecode::selection {
+
+constexpr int kLanes = 32;
+constexpr int kThreads = 512;
+constexpr int kWarps = kThreads / kLanes;
+constexpr int kBlocksPerSm = 2;  // so 64 registers a thread
+constexpr int kMaxTeam = 8;      // the largest portable cluster
+
+constexpr int kGroup = 32;              // tokens that a thread loads at once
+constexpr int kTile = kGroup * kLanes;  // tokens that a warp loads at once
+// Summaries a lane keeps across its team. This bounds shared memory at any vocabulary size.
+constexpr int kMaxUnits = 160;
+
+constexpr int kBins = 1024;
+constexpr int kListCapacity = 2048;
+constexpr int kMaxBatch = kListCapacity * 3 / 4;  // ranks settled by one list, with room for ties
+constexpr int kDirectSort = 128;                  // keys that are sorted by comparing every pair
+// The values below the best that a first histogram of counts resolves: real logits' range.
+constexpr float kCountSpan = 31;
+// The draw first settles tokens this many nats from the best. Their score prunes the others.
+constexpr float kDrawHead = 3.5f;
+
+// Past this many keys an entry, each beam lists only its best few, and is asked again if need be.
+constexpr int64_t kMaxMergedKeys = 65536;
+constexpr int kMinBeamList = 64;
+constexpr int kMergedKeysPerBlock = 4096;
+
+// Launches `rows` teams of `kernel`. Each is as large as the device can hold with all running at
+// once, up to the `useful_blocks` that have work. Without clusters a team is one block.
+cudaError_t PlanTeams(const void* kernel, size_t shared_bytes, int64_t rows, int64_t useful_blocks,
+                      LaunchShape* shape);
+
+// A block for every half round of tiles.
+inline int64_t UsefulBlocks(int64_t width) { return CeilDiv<int64_t>(width, kTile * kWarps / 2); }
+
+template <typename Args>
+cudaError_t LaunchTeams(void (*kernel)(Args), size_t shared_bytes, int64_t rows,
+                        int64_t useful_blocks, cudaStream_t stream, const Args& args) {
+  LaunchShape shape;
+  const cudaError_t status =
+      PlanTeams(reinterpret_cast<const void*>(kernel), shared_bytes, rows, useful_blocks, &shape);
+  return status == cudaSuccess ? Launch(kernel, shape, stream, args) : status;
+}
+
+}  // namespace jaxdecode::selection

@@ -1,0 +1,50 @@
+// One pass for the normaliser and one to write, which finds much of the row still in L2.
+#include "kernels/selection/row.cuh"
+#include "kernels/softmax.h"
+
+namespace jaxdecode {
+namespace {
+
+using namespace selection;
+
+template <typename T>
+__global__ void __launch_bounds__(kThreads, kBlocksPerSm) SoftmaxKernel(const SoftmaxArgs args) {
+  const uint32_t index = team::Index(), width = args.logits.width;
+  const float temperature = *args.temperature[index], rate = RateOf(temperature);
+  const bool finished = args.finished.value_or(index, false);
+  const RowView view = ViewOf<T>(args.logits, index);
+
+  const MaxKey best =
+      team::Reduce(Scan<T>(view, [&](Stage stage, const Group& x, float largest, Normaliser& sum) {
+        if (stage == Stage::kMasked) sum.Add(x, largest, rate);
+      }));
+  const float top = ValueOf(best.key);
+  const bool valid = IsValid(top, temperature);
+
+  if (finished || !valid || IsGreedy(top, temperature)) {
+    const uint32_t token = finished ? *args.eos_id[index] : valid ? BestId<T>(best) : width;
+    const float one = args.log ? 0 : 1, zero = args.log ? -INFINITY : 0;
+    WriteRow<T>(args.out[index], width, [&](uint32_t id, float) {
+      return token >= width ? NAN : id == token ? one : zero;
+    });
+    return;
+  }
+
+  const Masses masses(top, rate, width);
+  const float total = masses.ToRatio(TotalMass(masses));
+  const float inverse = 1 / total, log_total = logf(total), nats = rate / kLog2E;
+  WriteRow<T>(args.out[index], width, [&](uint32_t, float value) {
+    return args.log ? (value - top) * nats - log_total : masses.Ratio(value) * inverse;
+  });
+}
+
+}  // namespace
+
+cudaError_t LaunchSoftmax(const SoftmaxArgs& args, int64_t rows, cudaStream_t stream) {
+  return WithFloatType(args.logits.type, [&](auto type) {
+    return LaunchTeams(SoftmaxKernel<decltype(type)>, sizeof(Shared), rows,
+                       UsefulBlocks(args.logits.width), stream, args);
+  });
+}
+
+}  // namespace jaxdecode

@@ -1,0 +1,38 @@
+#!/usr/bin/env bash
+# Builds, tests and benchmarks on a GPU machine that has its packages already. It needs no network.
+#
+#   scripts/gpu.sh [build] [test] [sanitize] [bench]     (all four if none is named)
+#
+# PYTEST_ADDOPTS, SANITIZERS and BENCH_ARGS adjust the steps. CUDAARCHS=80 builds the launch shape
+# for cards without clusters, which a newer card can run too.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+python=${PYTHON:-python3}
+
+step_build() {
+  JAXDECODE_CUDA=1 CUDAARCHS=${CUDAARCHS:-$(scripts/card.sh)} \
+    "$python" -m pip install --quiet --no-index --no-deps --no-build-isolation --editable .
+  "$python" -m jaxdecode
+}
+
+step_test() {
+  "$python" -m pytest -n auto --maxprocesses 12
+}
+
+step_sanitize() {
+  for tool in ${SANITIZERS:-memcheck racecheck synccheck initcheck}; do
+    # XLA's memory pool would hide an access beyond a buffer.
+    XLA_PYTHON_CLIENT_ALLOCATOR=platform compute-sanitizer --tool "$tool" --error-exitcode 1 \
+      --kernel-name kns=jaxdecode --report-api-errors no \
+      "$python" -m pytest -q tests/test_every_kernel.py &
+  done
+  for job in $(jobs -p); do wait "$job"; done
+}
+
+step_bench() {
+  # shellcheck disable=SC2086
+  "$python" -m benchmarks ${BENCH_ARGS:-}
+}
+
+(($#)) || set -- build test sanitize bench
+for step; do "step_$step"; done

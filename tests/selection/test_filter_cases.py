@@ -1,0 +1,104 @@
+"""Small rows whose kept sets can be worked out on paper."""
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from inputs import KEY, check_sample, kept
+
+import jaxdecode as jd
+
+INF, NAN = np.inf, np.nan
+LOG = np.log
+
+CASES = [
+    (np.zeros(41), {"top_p": 0.9999999}, range(41)),
+    (LOG([0.5, 0.25, 0.125, 0.125]), {"top_p": 0.7}, [0, 1]),
+    (LOG([0.5, 0.25, 0.125, 0.125]), {"top_p": 0.8}, [0, 1, 2]),
+    (LOG([0.4, 0.3, 0.2, 0.1]), {"top_k": 2, "top_p": 0.5}, [0]),
+    ([1, 3, 2], {"top_p": 0}, [1]),
+    ([1, 3, 2], {"top_p": -1}, [1]),
+    ([0, -50, -200], {"top_p": 1}, [0, 1, 2]),
+    ([5, 5, 1], {"top_k": 1}, [0]),
+    ([-0.0, 0.0, -0.0], {"top_k": 2}, [0, 1]),
+    ([1, 2, 3], {"top_k": 0}, [0, 1, 2]),
+    ([1, 2, 3], {"top_k": -4}, [0, 1, 2]),
+    ([1, 2, 3], {"top_k": 50}, [0, 1, 2]),
+    ([-INF, -INF, 2], {"top_k": 2}, [2]),
+    (LOG([0.5, 0.3, 0.2]), {"temperature": 0.5, "top_p": 0.6}, [0]),
+    (LOG([0.5, 0.3, 0.2]), {"min_p": 0.5}, [0, 1]),
+    ([2, 1, 2], {"min_p": 1}, [0, 2]),
+    ([1, INF, INF], {}, [1]),
+    ([1, -INF, 9], {"temperature": INF}, [0, 2]),
+    ([-3e38, -2e38, -3e38], {"temperature": 0.5}, [1]),
+]
+
+
+@pytest.mark.parametrize(("logits", "options", "expected"), CASES)
+def test_kept_set(implementation, logits, options, expected):
+    logits = np.array(logits, np.float32)
+    options = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0} | options
+    assert kept(jd.filter_logits(logits, **options, implementation=implementation)) == [[*expected]]
+    assert jd.sample(KEY, logits, **options, implementation=implementation).token in expected
+
+
+def test_a_row_of_ties_keeps_the_lowest_ids(implementation):
+    filtered = jd.filter_logits(
+        np.zeros((4, 131072), np.float32),
+        top_k=[50, 0, 40000, 40000],
+        top_p=[1, 0.25, 1, 0.5],
+        implementation=implementation,
+    )
+    assert kept(filtered) == [list(range(n)) for n in (50, 32768, 40000, 20000)]
+
+
+def test_tiny_temperatures_are_greedy(implementation):
+    logits = np.array([[10, 20]] * 3, np.float16)
+    temperature = [1e-4, 1e-38, 0]
+    got = jd.sample(KEY, logits, temperature=temperature, implementation=implementation)
+    assert got.token.tolist() == [1, 1, 1]
+    assert got.logprob.tolist() == [0, 0, 0]
+    filtered = jd.filter_logits(logits, temperature=temperature, implementation=implementation)
+    assert filtered[1:].tolist() == [[-INF, 20]] * 2
+
+
+def test_bad_rows_are_invalid_and_harm_no_other(implementation):
+    logits = np.array([[NAN, NAN], [0, -INF], [-INF, -INF], [1, NAN]] + [[1, 2]] * 6, np.float32)
+    options = {
+        "temperature": jnp.array([1, 1, 1, 1, -1, NAN, 1, 1, 1, 1]),
+        "top_p": jnp.array([1, 1, 1, 1, 1, 1, NAN, 1, 1, 1]),
+        "min_p": jnp.array([0, 0, 0, 0, 0, 0, 0, NAN, 1.5, 0]),
+    }
+    got = check_sample(logits, implementation, **options)
+    assert np.flatnonzero(got.valid).tolist() == [1, 9]
+
+
+@pytest.mark.parametrize(
+    ("vocab", "bitmask", "expected"),
+    [
+        (40, [[1]], [[0]]),
+        (40, [[-2147483647]], [[0, 31]]),
+        (40, [[-1]], [list(range(32))]),
+        (33, [[1, 0], [0, 1]], [[0], [32]]),
+        (33, [[0, -1, -1], [2, 0, -1]], [[32], [1]]),
+    ],
+)
+def test_bitmask_words(implementation, vocab, bitmask, expected):
+    logits = np.tile(np.arange(vocab, dtype=np.float32), (len(bitmask), 1))
+    bitmask = np.array(bitmask, np.int32)
+    assert (
+        kept(jd.filter_logits(logits, bitmask=bitmask, implementation=implementation)) == expected
+    )
+    got = jd.sample(KEY, logits, temperature=0, bitmask=bitmask, implementation=implementation)
+    assert got.token.tolist() == [ids[-1] for ids in expected]
+
+
+@pytest.mark.parametrize("words", [0, 1])
+def test_a_mask_that_allows_nothing_is_invalid(implementation, words):
+    mask = np.zeros(words, np.uint32)
+    assert not jd.sample(KEY, [1.0, 2.0], bitmask=mask, implementation=implementation).valid
+
+
+def test_nan_in_a_banned_or_padding_token_is_harmless(implementation):
+    logits = np.array([[NAN, 1, 2, 3], [0, 1, 2, NAN]], np.float32)
+    got = check_sample(logits, implementation, bitmask=np.int32([[14], [15]]), vocab_size=[4, 3])
+    assert got.valid.all()

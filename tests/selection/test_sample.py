@@ -1,0 +1,196 @@
+"""`sample` and `filter_logits` against the float64 oracle and `jax.random.categorical`."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import oracle
+import pytest
+from inputs import (
+    DTYPES,
+    KEY,
+    assert_best_or_tied,
+    check_sample,
+    gumbel,
+    mixed_settings,
+    varied_rows,
+)
+from scipy import stats
+
+import jaxdecode as jd
+from benchmarks import workloads
+
+
+@pytest.mark.parametrize(
+    ("vocab", "dtype"),
+    [
+        *zip([1, 2, 31, 33, 1025, 4104], DTYPES * 2, strict=True),
+        *((50257, dtype) for dtype in DTYPES),
+        (151936, jnp.bfloat16),
+        (262145, jnp.bfloat16),
+    ],
+)
+def test_mixed_settings(implementation, vocab, dtype):
+    logits = varied_rows(vocab, dtype)
+    for seed in range(3):
+        check_sample(logits, implementation, **mixed_settings(len(logits), vocab, seed))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"top_k": 50}, {"top_p": 0.95}, {"min_p": 0.05}, {"top_k": 3000, "top_p": 0.9}],
+    ids=str,
+)
+def test_one_setting_for_all_rows(implementation, options):
+    check_sample(varied_rows(32000, jnp.bfloat16), implementation, temperature=0.8, **options)
+
+
+@pytest.mark.parametrize(
+    ("vocab", "dtype", "bias_dtype", "shared"),
+    [
+        (9216, jnp.bfloat16, np.float32, True),
+        (9001, jnp.float16, jnp.float16, False),
+        (9004, jnp.float32, np.float32, False),
+    ],
+)
+def test_bias_mask_and_padding(implementation, vocab, dtype, bias_dtype, shared):
+    rng = np.random.default_rng(1)
+    logits = varied_rows(vocab, dtype)
+    shape = (vocab,) if shared else logits.shape
+    bias = np.where(rng.random(shape) < 0.1, -np.inf, rng.standard_normal(shape)).astype(bias_dtype)
+    for seed, share in enumerate([0.5, 0.001]):
+        check_sample(
+            logits,
+            implementation,
+            bias=bias,
+            bitmask=oracle.pack(rng.random(shape) < share),
+            vocab_size=rng.integers(vocab - 1500, vocab + 1, len(logits)),
+            **mixed_settings(len(logits), vocab, seed),
+        )
+
+
+@pytest.mark.parametrize(("vocab", "rows", "batches"), [(96, 25000, 4), (3000, 1000, 2)])
+def test_huge_count_of_draws_equals_categorical(implementation, vocab, rows, batches):
+    for seed in range(batches):
+        logits = workloads.logits(("broad", "flat")[seed % 2], rows, vocab, seed)
+        logits, settings = logits.astype(jnp.bfloat16), mixed_settings(rows, vocab, seed)
+        key = jax.random.key(seed)
+        filtered = oracle.filter_logits(logits, **settings)
+        expected = np.asarray(jax.random.categorical(key, filtered.astype(np.float32)))
+        token = np.asarray(jd.sample(key, logits, **settings, implementation=implementation).token)
+
+        # A row may differ only if its token wins, or ties, once a threshold moves by a rounding.
+        noise = gumbel(key, logits.shape)
+        for row in np.flatnonzero(token != expected):
+            own = {name: value[row] for name, value in settings.items()}
+            few, many = (oracle.filter_row(logits[row], slack=s, **own) for s in (-2e-6, 2e-6))
+            few[token[row]] = many[token[row]]
+            assert_best_or_tied((few + noise[row])[None], token[row : row + 1])
+
+
+@pytest.mark.parametrize(
+    ("kind", "mode"), [("threefry2x32", "low"), ("rbg", "low"), ("threefry2x32", "high")]
+)
+def test_chi_square(implementation, kind, mode):
+    logits = np.random.default_rng(0).standard_normal(60).astype(np.float32)
+    options = {"temperature": 0.8, "top_k": 40, "top_p": 0.95}
+    key, draws = jax.random.key(3, impl=kind), np.tile(logits, (20000, 1))
+    token = jd.sample(key, draws, **options, mode=mode, implementation=implementation).token
+    probs = np.exp(oracle.log_softmax(oracle.filter_row(logits, **options)))
+    counts = np.bincount(token, minlength=60)
+    assert not counts[probs == 0].any()
+    assert stats.chisquare(counts[probs > 0], 20000 * probs[probs > 0]).pvalue > 1e-3
+
+
+def test_bfloat16_zeros_are_drawn_uniformly(implementation):
+    token = jd.sample(
+        KEY, jnp.zeros((1024, 4096), jnp.bfloat16), implementation=implementation
+    ).token
+    assert stats.chisquare(np.bincount(token // 256, minlength=16)).pvalue > 1e-3
+
+
+@pytest.mark.gpu
+def test_huge_tail_is_drawn_at_its_rate_in_high_mode(implementation):
+    logits = jnp.full(262145, -20.5).at[0].set(0)
+    draw = jax.vmap(
+        lambda k: jd.sample(k, logits, mode="high", implementation=implementation).token
+    )
+    tokens = jax.lax.map(draw, jax.random.split(KEY, (256, 1024)))
+    rate = 1 - 1 / (1 + 262144 * np.exp(-20.5))
+    assert stats.binomtest(int((tokens != 0).sum()), tokens.size, rate).pvalue > 1e-3
+
+
+def test_a_row_with_its_own_key_is_as_if_alone(implementation):
+    vocab = 20000
+    logits = varied_rows(vocab, jnp.float32, copies=4)
+    rows = len(logits)
+    keys = jax.random.split(KEY, rows)
+    settings = {"top_k": np.resize([vocab, 5, 0], rows), "top_p": np.resize([0.9, 1], rows)}
+    together = check_sample(logits, implementation, keys, **settings)
+    filtered = np.asarray(jd.filter_logits(logits, **settings, implementation=implementation))
+    for row in range(rows):
+        own = {name: value[row] for name, value in settings.items()}
+        own["implementation"] = implementation
+        assert jd.sample(keys[row], logits[row], **own).token == together.token[row]
+        np.testing.assert_array_equal(jd.filter_logits(logits[row], **own), filtered[row])
+
+
+def test_swapping_keys_swaps_tokens(implementation):
+    keys, logits = jax.random.split(KEY), np.zeros((2, 1000), np.float32)
+    first, second = (
+        jd.sample(k, logits, implementation=implementation).token for k in (keys, keys[::-1])
+    )
+    assert first[0] != first[1]
+    assert first.tolist() == second[::-1].tolist()
+
+
+def test_raw_keys_and_leading_axes(implementation):
+    logits = np.random.default_rng(0).standard_normal((2, 3, 50)).astype(np.float32)
+    key = jax.random.PRNGKey(5)
+    token = jd.sample(key, logits, implementation=implementation).token
+    np.testing.assert_array_equal(token, jax.random.categorical(key, logits))
+    keys = jax.random.split(key, (2, 3))
+    token = jd.sample(keys, logits, implementation=implementation).token
+    np.testing.assert_array_equal(token, jax.vmap(jax.vmap(jax.random.categorical))(keys, logits))
+
+
+def test_empty_batch(implementation):
+    got = jd.sample(KEY, np.zeros((0, 3, 9), np.float32), top_p=0.5, implementation=implementation)
+    assert got.token.shape == got.logprob.shape == (0, 3)
+
+
+def test_huge_row_count_by_nested_vmap(implementation):
+    logits = np.random.default_rng(0).standard_normal((300, 300, 5)).astype(np.float32)
+    keys = jax.random.split(KEY, (300, 300))
+    draw = jax.vmap(jax.vmap(lambda k, x: jd.sample(k, x, implementation=implementation).token))
+    expected = jax.vmap(jax.vmap(jax.random.categorical))(keys, logits)
+    np.testing.assert_array_equal(draw(keys, logits), expected)
+
+
+@pytest.mark.gpu
+def test_huge_offsets_pass_two_to_the_31():
+    logits = jax.jit(lambda: jnp.zeros((8193, 262144), jnp.bfloat16).at[-1, 7].set(50))()
+    assert jd.sample(KEY, logits, top_k=5, implementation="cuda").token[-1] == 7
+
+
+@pytest.mark.gpu
+def test_huge_counters_pass_two_to_the_32():
+    logits = jax.jit(lambda: jnp.zeros((16400, 262147), jnp.bfloat16))()
+    expected = jax.jit(lambda k: jax.random.bits(k, logits.shape, jnp.uint32)[-32:, :64] >> 9)(KEY)
+    got = jd.sample(KEY, logits, vocab_size=64, implementation="cuda").token[-32:]
+    np.testing.assert_array_equal(got, expected.argmax(-1))
+
+
+@pytest.mark.gpu
+def test_huge_vocabulary():
+    logits = np.random.default_rng(0).standard_normal((3, 2**21 + 3), np.float32) * 3
+    check_sample(logits, "cuda", top_k=[50, 0, 100000], top_p=0.9)
+
+
+@pytest.mark.gpu
+def test_extra_memory_does_not_grow_with_the_vocabulary():
+    def temporary_bytes(vocab):
+        draw = jax.jit(lambda x, bias: jd.sample(KEY, x, top_k=50, top_p=0.9, bias=bias))
+        shapes = (jax.ShapeDtypeStruct(s, jnp.bfloat16) for s in [(32, vocab), (vocab,)])
+        return draw.lower(*shapes).compile().memory_analysis().temp_size_in_bytes
+
+    assert temporary_bytes(1000) == temporary_bytes(262144) < 4096

@@ -1,0 +1,56 @@
+import jax.numpy as jnp
+import numpy as np
+import oracle
+import pytest
+from inputs import varied_rows
+
+import jaxdecode as jd
+
+INF, NAN = np.inf, np.nan
+
+
+@pytest.mark.parametrize("log", [False, True])
+@pytest.mark.parametrize(
+    ("vocab", "dtype"), [(1, jnp.float32), (33, jnp.float16), (50257, jnp.bfloat16)]
+)
+def test_equals_the_oracle(implementation, vocab, dtype, log):
+    rng = np.random.default_rng(0)
+    logits = varied_rows(vocab, dtype)
+    temperature = rng.uniform(0.5, 2, len(logits)).astype(np.float32)
+    options = {"bias": rng.standard_normal(vocab, np.float32), "vocab_size": max(1, vocab - 7)}
+    got = jd.softmax(
+        logits, temperature=temperature, log=log, **options, implementation=implementation
+    )
+    expected = oracle.log_softmax(oracle.adjust(logits, **options) / temperature[:, None])
+    if log:
+        np.testing.assert_allclose(got, expected, rtol=1e-5, atol=1e-5)
+    else:
+        np.testing.assert_allclose(got, np.exp(expected), rtol=2e-5, atol=1e-30)
+
+
+@pytest.mark.parametrize("log", [False, True])
+def test_finished_greedy_and_invalid_rows(implementation, log):
+    logits = np.float32([[1, 2, 3], [NAN] * 3, [1, 3, 3], [0, INF, 1], [0, NAN, 0], [-INF] * 3])
+    got = jd.softmax(
+        np.concatenate([logits, logits[[0, 0]]]),
+        temperature=jnp.array([1, 1, 0, 1, 1, 1, -1, 1.0]),
+        finished=[True, True, False, False, False, False, False, True],
+        eos_id=jnp.array([0, 2, 0, 0, 0, 0, 0, 3]),
+        log=log,
+        implementation=implementation,
+    )
+    expected = [[1, 0, 0], [0, 0, 1], [0, 1, 0], [0, 1, 0]] + [[NAN] * 3] * 4
+    np.testing.assert_array_equal(np.exp(got) if log else got, expected)
+
+
+def test_huge_row_count(implementation):
+    logits = np.random.default_rng(0).standard_normal((70000, 3), np.float32)
+    got = jd.softmax(logits, log=True, implementation=implementation)
+    np.testing.assert_allclose(got, oracle.log_softmax(np.float64(logits)), atol=1e-5)
+
+
+@pytest.mark.gpu
+def test_huge_output_passes_two_to_the_31():
+    logits = jnp.zeros((8193, 262144), jnp.bfloat16)
+    got = jd.softmax(logits, implementation="cuda")
+    assert got.min() == got.max() == 2.0**-18
