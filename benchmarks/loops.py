@@ -1,0 +1,241 @@
+"""Whole loops: `generate` beside a plain-JAX loop, on the same model, cache and keys.
+
+The weights and the prompt's cache are seeded noise, and prefill is neither run nor timed.
+"""
+
+import dataclasses
+import functools
+import os
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+import jaxdecode as jd
+from benchmarks import plain_loops, timing
+from jaxdecode.demo import Cache, Model
+
+TEMPERATURE, TOP_P, EOS_ID = 0.8, 0.95, 1
+PLAIN = "plain JAX"
+# With this deviation, top-p keeps some hundreds of tokens, as it does for a trained model.
+_LOGIT_DEVIATION = 3.0
+_TIMED_RUNS = 3
+_CHECKED_ROWS = 6
+
+
+def _llama(vocab: int, hidden: int, mlp: int, layers: int, heads: int, kv_heads: int) -> dict:
+    return {
+        "model_type": "llama",
+        "vocab_size": vocab,
+        "hidden_size": hidden,
+        "intermediate_size": mlp,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "tie_word_embeddings": True,
+        "initializer_range": hidden**-0.5,
+    }
+
+
+_LLAMAS = {
+    "SmolLM2-135M": _llama(49152, 576, 1536, 30, 9, 3),
+    "Llama 1B": _llama(128256, 2048, 8192, 16, 32, 8),
+}
+_TINY_LLAMA = _llama(512, 32, 64, 1, 4, 2)
+_TRIVIAL_VOCAB = 151936
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Table:
+    """The trivial model: it looks its logits up, and has no state."""
+
+    logits: Array
+
+    def step(self, state: None, tokens: Array, step: Array) -> tuple[None, Array]:
+        return state, self.logits[(tokens + step) % len(self.logits)]
+
+
+def _logits(rows: int, vocab: int, dtype: Any, seed: int) -> Array:
+    logits = _LOGIT_DEVIATION * np.random.default_rng(seed).standard_normal((rows, vocab), "f")
+    logits[:, EOS_ID] = 0  # far too unlikely to come, so that every loop runs to its end
+    return jax.device_put(logits.astype(dtype))
+
+
+def _seeded_llama(config: dict, dtype: Any) -> Model:
+    """A model whose logits are distributed as `_logits` are."""
+    model = Model.random(config, jax.random.key(0), dtype=dtype)
+    weights = {
+        "norm": {"weight": _LOGIT_DEVIATION * model.weights["norm"]["weight"]},
+        "embedding": {"weight": model.weights["embedding"]["weight"].at[EOS_ID].set(0)},
+    }
+    return dataclasses.replace(model, weights=model.weights | weights)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Case:
+    name: str
+    model: Model | _Table
+    vocab: int
+    dtype: Any
+    batch: int
+    beams: int | None
+    prompt_length: int
+    steps: int
+
+    def inputs(self, seed: int) -> tuple[Array, Array]:
+        return _logits(self.batch, self.vocab, self.dtype, seed), jax.random.key(seed)
+
+    def cache(self) -> Cache | None:
+        if isinstance(self.model, _Table):
+            return None
+        config, slots = self.model.config, self.prompt_length + self.steps
+        shape = (self.batch, config.num_kv_heads, slots, config.head_size)
+        keys = [jax.random.key(i) for i in range(2 * config.num_layers)]
+        noise = [jax.random.normal(key, shape, self.dtype) for key in keys]
+        layers = list(zip(noise[::2], noise[1::2], strict=True))
+        return Cache(layers, jax.device_put(np.ones((self.batch, slots), bool)), self.prompt_length)
+
+    def ours(self, model: Any, cache: Any, logits: Array, key: Array) -> tuple[Any, ...]:
+        """The tokens, the cache if it can serve again, and the rest, so that XLA must make it."""
+        shared = {"max_new_tokens": self.steps, "eos_id": EOS_ID}
+        if self.beams:
+            layout = {"state_axes": cache.axes, "cache_start": cache.start} if cache else {}
+            search = jd.BeamSearch(num_beams=self.beams, **shared)
+            out = jd.generate(search, model.step, cache, logits, **layout)
+            return out.tokens, None, out.logprobs, out.scores
+        sampler = jd.Sampler(temperature=TEMPERATURE, top_p=TOP_P, **shared)
+        out = jd.generate(sampler, model.step, cache, logits, key=key)
+        return out.tokens, out.model_state, out.logprobs, out.raw_logprobs
+
+    def plain(self, draw: Any, model: Any, cache: Any, logits: Array, key: Array) -> Any:
+        shared = {"steps": self.steps, "eos_id": EOS_ID}
+        if self.beams:
+            found = plain_loops.beam_search(model.step, cache, logits, beams=self.beams, **shared)
+            return found, None
+        return plain_loops.sample(draw, model.step, cache, logits, key, **shared)
+
+
+class _Program:
+    """A compiled loop. Sampling works in place on a donated cache; beams need a wider one."""
+
+    def __init__(self, case: _Case, loop: Callable[..., Any]) -> None:
+        self._case, self._cache = case, case.cache()
+        jitted = jax.jit(loop, donate_argnums=() if case.beams else 1)
+        self._compiled = jitted.lower(case.model, self._cache, *case.inputs(0)).compile()
+
+    def __call__(self, inputs: tuple[Array, Array]) -> Array:
+        tokens, cache, *_ = self._compiled(self._case.model, self._cache, *inputs)
+        # The prompt's slots are never written, so the cache that comes back serves again.
+        self._cache = cache or self._cache
+        return tokens.block_until_ready()
+
+    def seconds(self) -> float:
+        inputs, times = jax.block_until_ready(self._case.inputs(0)), []
+        for _ in range(_TIMED_RUNS):
+            start = time.perf_counter()
+            self(inputs)
+            times.append(time.perf_counter() - start)
+        return statistics.median(times)
+
+    def peak_bytes(self) -> int:
+        """Weights, cache, results and scratch."""
+        memory = self._compiled.memory_analysis()
+        held = memory.argument_size_in_bytes + memory.output_size_in_bytes
+        return held - memory.alias_size_in_bytes + memory.temp_size_in_bytes
+
+
+def _check(case: _Case, ours: _Program, plain: _Program) -> None:
+    """In float32 the loops must give the same tokens.
+
+    In bfloat16, logits tie and the two programs may round differently, and a row that has parted
+    stays apart. There the rows must start alike, which a wrong key, filter or cache would prevent.
+    """
+    inputs = [case.inputs(seed) for seed in range(-(-_CHECKED_ROWS // case.batch))]
+    a, b = (np.concatenate([program(x) for x in inputs]) for program in (ours, plain))
+    if case.dtype == jnp.float32:
+        np.testing.assert_array_equal(a, b, err_msg=f"{case.name}: the loops disagree")
+        return
+    same = (a == b)[:, 0] if case.beams else a == b
+    alike = same.cumprod(axis=1).sum(axis=1).mean()
+    if alike < 3:
+        raise AssertionError(f"{case.name}: rows part after {alike:.1f} tokens on average")
+    if EOS_ID in a or EOS_ID in b:
+        raise AssertionError(f"{case.name}: a row ended early, so its steps cannot be counted")
+
+
+def _fastest_draws(pool: ThreadPoolExecutor, cases: list[_Case]) -> list[Any]:
+    """Plain JAX's faster form of top-p for each sampling case."""
+    forms = [
+        functools.partial(form, temperature=TEMPERATURE, p=TOP_P)
+        for form in (plain_loops.top_p_by_sort, plain_loops.top_p_by_bisection)
+    ]
+    logits = {i: case.inputs(0)[0] for i, case in enumerate(cases) if not case.beams}
+    jobs = {
+        (i, form): pool.submit(timing.compile_calls, form, x, calls=16, unroll=1)
+        for i, x in logits.items()
+        for form in forms
+    }
+    # Nothing is timed while a compiler is still tuning on the device.
+    timers = {which: job.result() for which, job in jobs.items()}
+    return [
+        min(forms, key=lambda form: timers[i, form](logits[i])) if i in logits else None
+        for i in range(len(cases))
+    ]
+
+
+def _cases(pool: ThreadPoolExecutor, tiny: bool) -> list[_Case]:
+    """The float32 cases come first, and are there to be checked, not timed."""
+    llamas, vocab = ({"tiny Llama": _TINY_LLAMA}, 512) if tiny else (_LLAMAS, _TRIVIAL_VOCAB)
+    prompt_length, steps = (8, 16) if tiny else (512, 128)
+    jobs = [("float32 check", _TINY_LLAMA, jnp.float32, [(8, None), (8, 4)])]
+    sizes = [(1, None)] if tiny else [(1, None), (64, None), (8, 4)]
+    jobs += [(name, config, jnp.bfloat16, sizes) for name, config in llamas.items()]
+    models = pool.map(lambda job: _seeded_llama(job[1], job[2]), jobs)
+    cases = [
+        _Case(name, model, config["vocab_size"], dtype, *size, prompt_length, steps)
+        for (name, config, dtype, sizes), model in zip(jobs, models, strict=True)
+        for size in sizes
+    ]
+    table = _Table(_logits(64, vocab, jnp.bfloat16, seed=100))
+    name = f"trivial model, V={vocab}"
+    return cases + [_Case(name, table, vocab, jnp.bfloat16, 1, k, 0, steps) for k in (None, 4)]
+
+
+def run(tiny: bool = False) -> Iterator[dict]:
+    """Yields a row for each loop and contender. `tiny` shrinks the models, to try it on a CPU.
+
+    `us` is the time of one step. `tokens_per_s` counts one token for each batch entry and step,
+    whatever the number of beams.
+    """
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        cases = _cases(pool, tiny)
+        jobs = [
+            [
+                pool.submit(_Program, case, f)
+                for f in (case.ours, functools.partial(case.plain, draw))
+            ]
+            for case, draw in zip(cases, _fastest_draws(pool, cases), strict=True)
+        ]
+    for case, pair in zip(cases, jobs, strict=True):
+        ours, plain = (job.result() for job in pair)
+        _check(case, ours, plain)
+        if case.dtype == jnp.float32:
+            continue
+        size = f"{case.batch} x {case.beams} beams" if case.beams else f"batch {case.batch}"
+        for contender, program in ((jd.default_implementation(), ours), (PLAIN, plain)):
+            step_seconds = program.seconds() / case.steps
+            yield {
+                "op": "beam search loop" if case.beams else "top-p loop",
+                "case": f"{case.name}, {size}",
+                "contender": contender,
+                "us": step_seconds * 1e6,
+                "tokens_per_s": case.batch / step_seconds,
+                "peak_bytes": program.peak_bytes(),
+            }

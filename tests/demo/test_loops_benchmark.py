@@ -1,0 +1,53 @@
+"""The whole-loop benchmark runs, and its baselines decode as jaxdecode does."""
+
+import functools
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+import jaxdecode as jd
+
+sys.path.append(str(Path(__file__).parents[2]))
+
+from benchmarks import loops, plain_loops
+
+STEPS, EOS = 12, 3
+# With so few tokens, EOS comes often. The benchmark's own models never end a text.
+TABLE = jax.device_put(np.random.default_rng(0).normal(size=(31, 9)).astype(np.float32))
+
+
+def step_fn(state, tokens, step):
+    state = (7 * state + tokens) % len(TABLE)
+    return state, TABLE[state]
+
+
+def start():
+    return np.arange(8, dtype=np.int32), TABLE[:8]
+
+
+def test_the_plain_beam_search_ends_hypotheses_as_ours_does():
+    search = jd.BeamSearch(num_beams=3, max_new_tokens=STEPS, eos_id=EOS)
+    ours = jd.generate(search, step_fn, *start())
+    plain = functools.partial(plain_loops.beam_search, step_fn, beams=3, steps=STEPS, eos_id=EOS)
+    assert len(np.unique(ours.lengths)) > 2
+    np.testing.assert_array_equal(jax.jit(plain)(*start()), ours.tokens)
+
+
+@pytest.mark.parametrize("form", [plain_loops.top_p_by_sort, plain_loops.top_p_by_bisection])
+def test_the_plain_sampler_ends_rows_as_ours_does(form):
+    sampler = jd.Sampler(max_new_tokens=STEPS, eos_id=EOS, temperature=0.8, top_p=0.8)
+    ours = jd.generate(sampler, step_fn, *start(), key=jax.random.key(0))
+    draw = functools.partial(form, temperature=0.8, p=0.8)
+    plain = functools.partial(plain_loops.sample, draw, step_fn, steps=STEPS, eos_id=EOS)
+    assert len(np.unique(ours.lengths)) > 2
+    np.testing.assert_array_equal(jax.jit(plain)(*start(), jax.random.key(0))[0], ours.tokens)
+
+
+def test_the_benchmark_gives_both_contenders_for_each_case():
+    rows = list(loops.run(tiny=True))
+    assert [row["contender"] for row in rows] == [jd.default_implementation(), "plain JAX"] * 3
+    assert {row["op"] for row in rows} == {"top-p loop", "beam search loop"}
+    assert all(row[name] > 0 for row in rows for name in ("us", "tokens_per_s", "peak_bytes"))
