@@ -8,8 +8,16 @@ import numpy as np
 from jax import Array
 
 from jaxdecode.constraints._dfa import compile_bytes
-from jaxdecode.constraints._protocol import Builtin, State, as_tokens, lookup, per_entry
-from jaxdecode.constraints._token_tables import ENDED, START, TokenTables, lift, unconstrained
+from jaxdecode.constraints._protocol import (
+    ENDED,
+    START,
+    Builtin,
+    State,
+    blaming,
+    lookup,
+    per_entry,
+)
+from jaxdecode.constraints._token_tables import TokenTables, lift, unconstrained
 from jaxdecode.constraints._vocabulary import read_vocabulary
 
 # The columns of `_states`. The last two belong to the state's automaton.
@@ -32,18 +40,12 @@ class Automaton(Builtin):
         tables: dict[str | None, TokenTables] = {}
         patterns = []
         for i, source in enumerate(sources if listed else [sources]):
-            label = f"{name}[{i}]" if listed else name
-            try:
+            with blaming(f"{name}[{i}]" if listed else name):
                 pattern = None if listed and source is None else translate(source)
                 if pattern is None:
                     tables[pattern] = unconstrained(vocabulary)
                 elif pattern not in tables:
                     tables[pattern] = lift(compile_bytes(pattern), vocabulary)
-            except RecursionError:
-                raise ValueError(f"{label}: it is nested too deeply") from None
-            except (TypeError, ValueError) as error:
-                kind = TypeError if isinstance(error, TypeError) else ValueError
-                raise kind(f"{label}: {error}") from None
             patterns.append(pattern)
 
         bases = dict(zip(tables, self._join(list(tables.values())), strict=True))
@@ -77,8 +79,7 @@ class Automaton(Builtin):
     def _read(self, state: State, column: int) -> Array:
         return lookup(self._states, state.rows, np.int32(column))
 
-    def bitmask(self, state: State) -> Array:
-        """See `Constraint.bitmask`."""
+    def _bitmask(self, state: State) -> Array:
         masks = lookup(self._masks, self._read(state, _MASK))
         spare = state.words - masks.shape[1]
         if spare <= 0:
@@ -87,15 +88,13 @@ class Automaton(Builtin):
         beyond = jnp.broadcast_to(masks[:, -1:] >> 31, (len(masks), spare))
         return jnp.concatenate([masks, beyond], axis=1)
 
-    def advance(self, state: State, tokens: Array) -> State:
-        """See `Constraint.advance`."""
-        tokens = as_tokens(tokens, state)
+    def _advance(self, state: State, tokens: Array) -> Array:
         tokens = jnp.where(tokens < 0, self._token_class.shape[1] - 1, tokens)
         token_class = lookup(self._token_class, self._read(state, _AUTOMATON), tokens)
         local = lookup(self._successors, self._read(state, _ROW) + token_class)
-        return state.replace(self._read(state, _BASE) + local.astype(jnp.int32))
+        return self._read(state, _BASE) + local.astype(jnp.int32)
 
-    def done(self, state: State) -> Array:
+    def _done(self, state: State) -> Array:
         """True after EOS, so that the row ends even if the strategy does not know that id."""
         return self._read(state, _ENDED) == 1
 

@@ -1,7 +1,9 @@
 """The protocol that the strategies use, and what the built-in constraints share."""
 
+import contextlib
 import dataclasses
 import importlib
+from collections.abc import Iterator
 from types import ModuleType
 from typing import Any, ClassVar, Protocol, Self, runtime_checkable
 
@@ -11,6 +13,10 @@ import numpy as np
 from jax import Array
 
 from jaxdecode._ops.checks import AnyArray, as_int32, require, static_int
+from jaxdecode._ops.moving import run_sharded, spec_of
+
+# The first states of an automaton or a trie: after a forbidden token, after EOS, and at first.
+DEAD, ENDED, START = 0, 1, 2
 
 
 @runtime_checkable
@@ -42,13 +48,10 @@ class Constraint(Protocol):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class State:
-    """A built-in constraint's per-row arrays, and the width of its masks."""
+    """A built-in constraint's int32 array `[rows, ...]`, and the width of its masks."""
 
-    rows: Any
+    rows: Array
     words: int = dataclasses.field(metadata={"static": True})
-
-    def replace(self, rows: Any) -> "State":
-        return State(rows, self.words)
 
 
 class Builtin:
@@ -71,12 +74,7 @@ class Builtin:
         return self
 
     def init(
-        self,
-        batch_size: int,
-        width: int,
-        logits_width: int,
-        prompt: Any = None,
-        max_new_tokens: int = 0,
+        self, batch_size: int, width: int, logits_width: int, prompt: Any, max_new_tokens: int
     ) -> State:
         """See `Constraint.init`."""
         batch_size = static_int("batch_size", batch_size, 0)
@@ -88,19 +86,45 @@ class Builtin:
         if prompt.ndim != 2 or len(prompt) != batch_size:
             raise ValueError(f"prompt must have shape [{batch_size}, L], got {prompt.shape}")
         entries = self._start(jnp.asarray(prompt), logits_width, max_new_tokens)
-        return State(jax.tree.map(lambda x: _tile(x, width), entries), -(-logits_width // 32))
+        return State(_tile(entries, width), -(-logits_width // 32))
 
-    def _start(self, prompt: Array, logits_width: int, max_new_tokens: int) -> Any:
-        """The state's arrays, with one row for each batch entry."""
-        raise NotImplementedError
+    def bitmask(self, state: State) -> Array:
+        """See `Constraint.bitmask`."""
+        return self._run("_bitmask", state)
+
+    def advance(self, state: State, tokens: Any) -> State:
+        """See `Constraint.advance`."""
+        tokens, rows = as_int32("tokens", tokens), len(state.rows)
+        if tokens.shape != (rows,):
+            raise ValueError(f"tokens must have shape [{rows}], one a row, got {tokens.shape}")
+        return State(self._run("_advance", state, tokens), state.words)
 
     def done(self, state: State) -> Array:
         """See `Constraint.done`."""
-        return jnp.zeros(len(jax.tree.leaves(state)[0]), bool)
+        return self._run("_done", state)
 
-    def _may_stop(self, state: State) -> Array | bool:
+    def _run(self, method: str, state: State, *tokens: AnyArray) -> Array:
+        """Calls a method as one program, whose result is sharded as the rows are."""
+        axis = next(filter(None, (spec_of(x)[0] for x in (state.rows, *tokens))), None)
+        return run_sharded(_call, [(axis,)], self, state, *tokens, method=method)[0]
+
+    def _start(self, prompt: Array, logits_width: int, max_new_tokens: int) -> Array:
+        """`State.rows`, with one row for each batch entry."""
+        raise NotImplementedError
+
+    def _bitmask(self, state: State) -> Array:
+        raise NotImplementedError
+
+    def _advance(self, state: State, tokens: Array) -> Array:
+        """The next `State.rows`."""
+        raise NotImplementedError
+
+    def _done(self, state: State) -> Array:
+        return jnp.zeros(len(state.rows), bool)
+
+    def _may_stop(self, state: State) -> Array:
         """Whether another constraint may end the row here."""
-        return True
+        return jnp.ones(len(state.rows), bool)
 
     def _check_width(self, largest_id: int, logits_width: int) -> None:
         if largest_id >= logits_width:
@@ -108,6 +132,10 @@ class Builtin:
                 f"{type(self).__name__} uses token id {largest_id}, so the logits must be at "
                 f"least {largest_id + 1} wide, got {logits_width}"
             )
+
+
+def _call(constraint: Builtin, *args: Any, method: str) -> list[Array]:
+    return [getattr(constraint, method)(*args)]
 
 
 def _tile(x: Array, width: int) -> Array:
@@ -126,17 +154,13 @@ def per_entry(name: str, array: AnyArray, batch_size: int, core_ndim: int = 0) -
     return jnp.broadcast_to(array, (batch_size, *array.shape[split:]))
 
 
-def as_tokens(tokens: Any, state: State) -> Array:
-    array = as_int32("tokens", tokens)
-    rows = len(jax.tree.leaves(state)[0])
-    if array.shape != (rows,):
-        raise ValueError(f"tokens must have shape [{rows}], one a row, got {array.shape}")
-    return jnp.asarray(array)
+def as_eos(eos_id: Any) -> AnyArray:
+    return as_int32("eos_id", sorted(eos_id) if isinstance(eos_id, set | frozenset) else eos_id)
 
 
 def eos_ids(eos_id: Any) -> tuple[int, ...]:
     """The EOS ids of a constraint that builds them into its tables."""
-    array = as_int32("eos_id", sorted(eos_id) if isinstance(eos_id, set) else eos_id)
+    array = as_eos(eos_id)
     if isinstance(array, jax.core.Tracer):
         raise TypeError("eos_id must be known when the constraint is built, got a traced value")
     array = np.asarray(array)
@@ -149,6 +173,19 @@ def eos_ids(eos_id: Any) -> tuple[int, ...]:
 def lookup(table: Array, *index: Array | np.int32) -> Array:
     """`table[index]` as a bare gather: an index out of range reads the nearest item."""
     return jnp.asarray(table).at[index].get(mode="clip", wrap_negative_indices=False)
+
+
+@contextlib.contextmanager
+def blaming(argument: str) -> Iterator[None]:
+    """Puts the argument's name before the errors that come of compiling it."""
+    try:
+        yield
+    except RecursionError:
+        raise ValueError(f"{argument}: it is nested too deeply") from None
+    except TypeError as error:
+        raise TypeError(f"{argument}: {error}") from None
+    except ValueError as error:
+        raise ValueError(f"{argument}: {error}") from None
 
 
 def import_extra(module: str, extra: str) -> ModuleType:

@@ -9,10 +9,10 @@ import dataclasses
 
 import numpy as np
 
+from jaxdecode.constraints._bits import pack
 from jaxdecode.constraints._dfa import MAX_TABLE_BYTES, ByteAutomaton, distinct_rows, too_large
+from jaxdecode.constraints._protocol import DEAD, ENDED, START
 from jaxdecode.constraints._vocabulary import Vocabulary
-
-DEAD, ENDED, START = 0, 1, 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,11 +84,6 @@ def _useful(successors: np.ndarray) -> np.ndarray:
     return useful
 
 
-def _pack(allowed: np.ndarray) -> np.ndarray:
-    padded = np.pad(allowed, (0, -len(allowed) % 32))
-    return np.packbits(padded, bitorder="little").view("<i4")
-
-
 def lift(automaton: ByteAutomaton, vocabulary: Vocabulary) -> TokenTables:
     actions = _Actions(automaton)
     # A class is a token's action and the state that it leads to when it opens the text.
@@ -124,7 +119,7 @@ def lift(automaton: ByteAutomaton, vocabulary: Vocabulary) -> TokenTables:
 
     allowed, mask_index = distinct_rows(successors != DEAD)
     _check_size(successors.nbytes + len(allowed) * len(token_class) // 8)
-    masks = np.stack([_pack(row.take(token_class)) for row in allowed])
+    masks = np.stack([pack(row.take(token_class)) for row in allowed])
     return TokenTables(token_class, successors, mask_index, masks, accepting[keep])
 
 

@@ -35,6 +35,7 @@ class Vocabulary:
     # SentencePiece decoders drop the space that opens a text, so its first token reads differently.
     first_pieces: list[bytes | None]
     eos: tuple[int, ...]
+    special: dict[int, str]
 
     @functools.cached_property
     def largest_id(self) -> int:
@@ -42,22 +43,16 @@ class Vocabulary:
         return max(*self.eos, *(i for i, piece in enumerate(self.pieces) if piece is not None), 0)
 
 
-def serialize(tokenizer: Any) -> str:
-    """The text of the tokenizer's `tokenizer.json`."""
+def read_vocabulary(tokenizer: Any, eos_id: Any) -> Vocabulary:
     backend = getattr(tokenizer, "backend_tokenizer", tokenizer)
     if not hasattr(backend, "to_str"):
         raise TypeError(
             "tokenizer must be a tokenizers.Tokenizer or a Transformers tokenizer backed by one, "
             f"got {type(tokenizer).__name__}"
         )
-    return backend.to_str()
-
-
-def read_vocabulary(tokenizer: Any, eos_id: Any) -> Vocabulary:
-    text = serialize(tokenizer)
     if eos_id is None:
         eos_id = getattr(tokenizer, "eos_token_id", None)
-    return _parse(text, None if eos_id is None else eos_ids(eos_id))
+    return _parse(backend.to_str(), None if eos_id is None else eos_ids(eos_id))
 
 
 @functools.lru_cache(maxsize=4)
@@ -69,7 +64,7 @@ def _parse(text: str, eos: tuple[int, ...] | None) -> Vocabulary:
     else:
         names = {i: name for i, (name, _) in enumerate(model["vocab"])}
     names |= {token["id"]: token["content"] for token in added}
-    special = {token["id"] for token in added if token["special"]}
+    special = {token["id"]: token["content"] for token in added if token["special"]}
 
     eos = eos or tuple(sorted(i for i in special if names[i] in _EOS_NAMES))
     if not eos:
@@ -86,7 +81,7 @@ def _parse(text: str, eos: tuple[int, ...] | None) -> Vocabulary:
         [spell(names[i], first) if i in names else None for i in range(size)]
         for first in (False, True)
     )
-    return Vocabulary(pieces, first_pieces, eos)
+    return Vocabulary(pieces, first_pieces, eos, special)
 
 
 def _steps(decoder: dict[str, Any] | None) -> list[dict[str, Any]]:
