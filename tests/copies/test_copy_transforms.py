@@ -42,6 +42,7 @@ OPERATIONS = {
     "layout": (functools.partial(layout, False), [ids(4, 5), ids(4)], 0, 0),
     "layout_time_major": (functools.partial(layout, True), [ids(4, 5), ids(4)], 0, 1),
     "tile": (lambda x, **o: runtime.tile_beams(x, 3, axes=1, **o), [floats(2, 4, 3)], 1, 1),
+    "tile_vector": (lambda x, **o: runtime.tile_beams(x, 3, **o), [ids(4)], 0, 0),
     "scatter": (
         lambda x, fill, **o: runtime.scatter_beams(x, 3, fill=fill, **o),
         [floats(4, 3), floats(4)],
@@ -138,12 +139,29 @@ def test_packed_prompts_under_vmap(implementation):
     assert out[..., 0].tolist() == [[[5, 6], [0, 7]], [[5, 0], [6, 0]]]
 
 
-def test_a_stacked_cache_reaches_the_kernel_by_reshapes_alone(monkeypatch):
+@pytest.fixture
+def lower_for_cuda(monkeypatch):
     monkeypatch.setattr(extension, "usable", lambda required: True)  # lowering needs no extension
+
+    def lower(fn, *args):
+        traced = jax.jit(functools.partial(fn, implementation="cuda")).trace(*args)
+        return traced.lower(lowering_platforms=("cuda",)).as_text()
+
+    return lower
+
+
+@each_operation
+def test_the_first_operand_has_a_core_so_that_xla_splits_the_call(name, lower_for_cuda):
+    fn, _, placed, _, _ = sharded_call(name, cpu_mesh(AxisType.Auto))
+    pattern = r'num_batch_dims = "(\d+)".*op_sharding_rule<\(\[(.*?)\]'
+    [(row_axes, factors)] = re.findall(pattern, lower_for_cuda(fn, *placed))
+    assert len(factors.split(",")) > int(row_axes)
+
+
+def test_a_stacked_cache_reaches_the_kernel_by_reshapes_alone(lower_for_cuda):
     cache = [jax.ShapeDtypeStruct((3, 8, 2, 977, 16), np.float16)] * 2
-    fn = jax.jit(functools.partial(reorder, jd.KVCache(1, 3), implementation="cuda"))
-    traced = fn.trace(cache, np.zeros((2, 4), np.int32), 1)
-    text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    fn = functools.partial(reorder, jd.KVCache(1, 3))
+    text = lower_for_cuda(fn, cache, np.zeros((2, 4), np.int32), 1)
     on_cache = re.findall(r"stablehlo\.(\w+).*x977x", text)
     assert set(on_cache) == {"reshape", "custom_call"}
     assert on_cache.count("custom_call") == 1
