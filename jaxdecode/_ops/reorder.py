@@ -167,7 +167,9 @@ def reorder_beams(
         if leaf.size and beams[1] > 1:
             time = entry.time_axis if isinstance(entry, KVCache) else None
             row_time = time if time is not None and time < axis else None
-            groups[leaf.shape[:axis], row_time, for_dtype(leaf, implementation)][i] = time
+            # A leaf that is split by head would be gathered for the kernel, but not for the twin.
+            chosen = implementation or ("xla" if any(spec_of(leaf)[axis + 1 :]) else None)
+            groups[leaf.shape[:axis], row_time, for_dtype(leaf, chosen)][i] = time
 
     for (lead, _, chosen), times in groups.items():
         group = [leaves[i] for i in times]

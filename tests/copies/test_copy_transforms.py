@@ -143,8 +143,8 @@ def test_packed_prompts_under_vmap(implementation):
 def lower_for_cuda(monkeypatch):
     monkeypatch.setattr(extension, "usable", lambda required: True)  # lowering needs no extension
 
-    def lower(fn, *args):
-        traced = jax.jit(functools.partial(fn, implementation="cuda")).trace(*args)
+    def lower(fn, *args, implementation="cuda"):
+        traced = jax.jit(functools.partial(fn, implementation=implementation)).trace(*args)
         return traced.lower(lowering_platforms=("cuda",)).as_text()
 
     return lower
@@ -166,3 +166,10 @@ def test_a_stacked_cache_reaches_the_kernel_by_reshapes_alone(lower_for_cuda):
     assert set(on_cache) == {"reshape", "custom_call"}
     assert on_cache.count("custom_call") == 1
     assert text.count("#stablehlo.output_operand_alias") == 2
+
+
+@pytest.mark.parametrize(("spec", "kernel"), [(P("rows"), True), (P(None, "rows"), False)])
+def test_a_cache_split_by_head_takes_the_twin(spec, kernel, lower_for_cuda):
+    cache = jax.device_put(noise((8, 4, 3)), NamedSharding(cpu_mesh(AxisType.Explicit), spec))
+    text = lower_for_cuda(jd.reorder_beams, cache, np.zeros((4, 2), int), implementation=None)
+    assert ("@jaxdecode_reorder_beams" in text) == kernel

@@ -73,11 +73,14 @@ def test_padding_does_not_wrap_to_the_last_token(implementation):
 
 def test_repeats_bit_for_bit_in_place_and_not(implementation):
     logits, generated = noise((4, 300), np.float32), history((4, 2000), 200, 1)
-    apply = functools.partial(
-        jd.apply_penalties, repetition=1.3, frequency=0.1, implementation=implementation
-    )
-    out = both_ways(apply, logits, generated)
-    assert_same(apply(logits, generated[:, ::-1]), out)
+    # As arguments, since XLA may round differently when it divides by a constant.
+    penalties = {"repetition": 1.3, "frequency": 0.1}
+
+    def apply(logits, generated, penalties):
+        return jd.apply_penalties(logits, generated, implementation=implementation, **penalties)
+
+    out = both_ways(apply, logits, generated, penalties)
+    assert_same(apply(logits, generated[:, ::-1], penalties), out)
     assert_same(out[:, 202:], logits[:, 202:])
 
 
