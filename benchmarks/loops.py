@@ -23,7 +23,7 @@ from jaxdecode.demo import Cache, Model
 
 TEMPERATURE, TOP_P, EOS_ID = 0.8, 0.95, 1
 PLAIN = "plain JAX"
-# With this deviation, top-p keeps some hundreds of tokens, as it does for a trained model.
+# With this deviation, top-p keeps about a thousand tokens, as on a broad step of a real model.
 _LOGIT_DEVIATION = 3.0
 _TIMED_RUNS = 3
 _CHECKED_ROWS = 6

@@ -2,7 +2,6 @@
 
 import functools
 import json
-import re
 
 import jax
 import jax.numpy as jnp
@@ -128,10 +127,10 @@ def test_pythia_samples_through_the_kernel_as_pure_jax_does():
             max_new_tokens=NEW_TOKENS, temperature=0.9, top_p=0.9, implementation=implementation
         )
         compiled = decode.lower(model, sampler, *start, jax.random.key(0)).compile()
-        in_loop = re.search(
-            r'target="jaxdecode_sample".*op_name="[^"]*while/body', compiled.as_text()
-        )
-        assert bool(in_loop) == (implementation is None)
+        # The first token is drawn in the entry computation, and the others in the loop's body.
+        called, entry = compiled.as_text().split("\nENTRY ")
+        assert " while(" in entry
+        assert ('custom_call_target="jaxdecode_sample"' in called) == (implementation is None)
         outs = [compiled(model, sampler, *start, jax.random.key(seed)) for seed in range(4)]
         results[implementation] = np.stack([out.tokens for out in outs])
     np.testing.assert_array_equal(results[None], results["xla"])
