@@ -7,8 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxdecode.constraints._bits import find
 from jaxdecode.constraints._dfa import compile_bytes
 from jaxdecode.constraints._protocol import (
+    DEAD,
     ENDED,
     START,
     Builtin,
@@ -21,13 +23,21 @@ from jaxdecode.constraints._token_tables import TokenTables, lift, unconstrained
 from jaxdecode.constraints._vocabulary import read_vocabulary
 
 # The columns of `_states`. The last two belong to the state's automaton.
-_MASK, _ROW, _ACCEPTS, _ENDED, _AUTOMATON, _BASE = range(6)
+_MASK, _CLASS_SET, _FIRST, _ACCEPTS, _AUTOMATON, _BASE = range(6)
 
 
 class Automaton(Builtin):
     """One or more automata, with their states numbered in one run. A row's state is one int32."""
 
-    _leaves = ("_starts", "_states", "_masks", "_token_class", "_successors")
+    _leaves = (
+        "_starts",
+        "_states",
+        "_masks",
+        "_token_class",
+        "_class_sets",
+        "_class_ranks",
+        "_successors",
+    )
     _static = ("_largest_id",)
 
     def __init__(
@@ -55,21 +65,30 @@ class Automaton(Builtin):
 
     def _join(self, automata: list[TokenTables]) -> list[int]:
         """Puts the tables on the device, and returns the number of each automaton's state 0."""
-        if sum(tables.successors.size for tables in automata) >= 2**31:
-            raise ValueError("the automata together have more than 2**31 transitions")
         states, bases = [], []
-        base = mask = row = 0
+        base = mask = first = word = 0
         for i, tables in enumerate(automata):
-            count, classes = tables.successors.shape
-            local = np.arange(count)
-            columns = (mask + tables.mask_index, row + local * classes, tables.accepting)
-            states.append(np.stack(np.broadcast_arrays(*columns, local == ENDED, i, base), 1))
+            columns = {
+                _MASK: mask + tables.mask_index,
+                _CLASS_SET: word + tables.mask_index * tables.class_sets.shape[1],
+                _FIRST: first + tables.first,
+                _ACCEPTS: tables.accepting,
+                _AUTOMATON: np.full_like(tables.first, i),
+                _BASE: np.full_like(tables.first, base),
+            }
+            states.append(np.stack([columns[column] for column in sorted(columns)], axis=1))
             bases.append(base)
-            base, mask, row = base + count, mask + len(tables.masks), row + count * classes
+            base, mask = base + len(tables.first), mask + len(tables.masks)
+            first, word = first + len(tables.successors), word + tables.class_sets.size
+        if max(first, word) >= 2**31:
+            raise ValueError("the automata together have more than 2**31 transitions")
         self._states = jnp.asarray(np.concatenate(states).astype(np.int32))
         self._masks = jnp.asarray(np.concatenate([t.masks for t in automata]))
         self._token_class = jnp.asarray(np.array([t.token_class for t in automata], np.int32))
-        self._successors = jnp.asarray(np.concatenate([t.successors.ravel() for t in automata]))
+        self._class_sets, self._class_ranks, self._successors = (
+            jnp.asarray(np.concatenate([getattr(tables, name).ravel() for tables in automata]))
+            for name in ("class_sets", "class_ranks", "successors")
+        )
         return bases
 
     def _start(self, prompt: Array, logits_width: int, max_new_tokens: int) -> Array:
@@ -91,12 +110,15 @@ class Automaton(Builtin):
     def _advance(self, state: State, tokens: Array) -> Array:
         tokens = jnp.where(tokens < 0, self._token_class.shape[1] - 1, tokens)
         token_class = lookup(self._token_class, self._read(state, _AUTOMATON), tokens)
-        local = lookup(self._successors, self._read(state, _ROW) + token_class)
+        word = self._read(state, _CLASS_SET) + (token_class >> 5)
+        allowed, rank = find(lookup(self._class_sets, word), token_class)
+        place = self._read(state, _FIRST) + lookup(self._class_ranks, word) + rank
+        local = jnp.where(allowed, lookup(self._successors, place), DEAD)
         return self._read(state, _BASE) + local.astype(jnp.int32)
 
     def _done(self, state: State) -> Array:
         """True after EOS, so that the row ends even if the strategy does not know that id."""
-        return self._read(state, _ENDED) == 1
+        return state.rows == self._read(state, _BASE) + ENDED
 
     def _may_stop(self, state: State) -> Array:
         return self._read(state, _ACCEPTS) == 1

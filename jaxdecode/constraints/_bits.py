@@ -9,8 +9,14 @@ from jax import Array, lax
 _FUSED_IDS = 256
 
 
-def _bit(tokens: Array) -> Array:
+def _bit(tokens: Array | np.ndarray) -> Array:
     return jnp.left_shift(np.int32(1), tokens & 31)
+
+
+def find(word: Array, number: Array | np.ndarray) -> tuple[Array, Array]:
+    """Whether bit `number % 32` of `word` is set, and how many lower bits are."""
+    bit = _bit(number)
+    return word & bit != 0, lax.population_count(word & (bit - 1))
 
 
 def only(tokens: Array, words: int) -> Array:

@@ -4,9 +4,9 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
-from jaxdecode.constraints._bits import any_of, is_among, only
+from jaxdecode.constraints._bits import any_of, find, is_among, only
 from jaxdecode.constraints._protocol import (
     DEAD,
     ENDED,
@@ -55,10 +55,8 @@ class Choices(Builtin):
     def _descend(self, entry: Array, number: Array | np.ndarray, levels: int) -> Array:
         """Where the `levels` digits of `number` lead in a radix tree, or 0."""
         for level in reversed(range(levels)):
-            bit = jnp.left_shift(np.int32(1), (number >> DIGIT_BITS * level) & 31)
-            digits = lookup(self._digits, entry)
-            found = lookup(self._first, entry) + lax.population_count(digits & (bit - 1))
-            entry = jnp.where(digits & bit != 0, found, 0)
+            found, rank = find(lookup(self._digits, entry), number >> DIGIT_BITS * level)
+            entry = jnp.where(found, lookup(self._first, entry) + rank, 0)
         return jnp.where(number >> DIGIT_BITS * levels == 0, entry, 0)
 
     def _node(self, state: State) -> tuple[Array, Array, Array]:

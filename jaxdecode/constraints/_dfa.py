@@ -16,7 +16,6 @@ import numpy as np
 from jaxdecode.constraints._protocol import import_extra
 
 MAX_STATES = 65_000
-MAX_TABLE_BYTES = 2**30
 _COMPILER_BYTES = 256 * 2**20
 _COMPILER_SECONDS = 10
 
@@ -78,13 +77,9 @@ def compile_bytes(pattern: str) -> ByteAutomaton:
         raise too_large(f"it has more than {MAX_STATES:,} states")
 
     rows = output[1:].reshape(output[0], -1)
-    successors, classes = distinct_rows(rows[:, 1:].T.astype(np.uint16))
+    columns = rows[:, 1:].T.astype(np.uint16)
+    seen: dict[bytes, int] = {}
+    classes = np.array([seen.setdefault(column.tobytes(), len(seen)) for column in columns])
+    successors = columns[np.unique(classes, return_index=True)[1]]
     byte_class = classes[np.searchsorted(alphabet, np.arange(256), side="right") - 1]
     return ByteAutomaton(bytes(byte_class.tolist()), successors, rows[:, 0] == 1)
-
-
-def distinct_rows(array: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The distinct rows, and each row's index among them. `np.unique` is slow on long rows."""
-    seen: dict[bytes, int] = {}
-    index = np.array([seen.setdefault(row.tobytes(), len(seen)) for row in array], np.int32)
-    return array[np.unique(index, return_index=True)[1]], index

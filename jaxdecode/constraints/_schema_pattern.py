@@ -195,7 +195,8 @@ class _Writer:
         return options
 
     def enum(self, schema: Schema) -> str:
-        values = [value for value in schema.get("enum") if type_of(value) in _types(schema)]
+        types = _types(schema)
+        values = [value for value in schema.get("enum") if type_of(value) in types]
         for kind, keywords in _HINTS.items():
             kinds = {kind, "integer"} if kind == "number" else {kind}
             restricted = schema.keywords.keys() & set(keywords)

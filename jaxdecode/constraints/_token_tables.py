@@ -1,34 +1,43 @@
 """Lifts an automaton over bytes to one over tokens.
 
 A token acts on the automaton as a function from states to states, the composition of its bytes'
-functions. A vocabulary has few distinct ones, so tokens fall into classes, each function is
-computed once, and the transitions take states x classes, not states x tokens.
+functions. Tokens with the same function form a class, and each function is computed once. A state
+stores successors only for the classes that it allows, and finds one by its rank among them.
 """
 
 import dataclasses
+import itertools
 
 import numpy as np
 
 from jaxdecode.constraints._bits import pack
-from jaxdecode.constraints._dfa import MAX_TABLE_BYTES, ByteAutomaton, distinct_rows, too_large
+from jaxdecode.constraints._dfa import ByteAutomaton, too_large
 from jaxdecode.constraints._protocol import DEAD, ENDED, START
 from jaxdecode.constraints._vocabulary import Vocabulary
+
+MAX_TRANSITIONS = 50_000_000
+MAX_MASK_BYTES = 2**30
+
+_EOS_CLASS = 1  # Class 0 is never allowed.
 
 
 @dataclasses.dataclass(frozen=True)
 class TokenTables:
-    """The last of the tokens stands for every id outside the vocabulary."""
+    """States that allow the same tokens share a mask. The last token stands for all other ids."""
 
     token_class: np.ndarray  # [tokens + 1]
-    successors: np.ndarray  # [states, classes]
-    mask_index: np.ndarray  # [states]
-    masks: np.ndarray  # int32 [distinct masks, ceil((tokens + 1) / 32)]
     accepting: np.ndarray  # bool [states]
+    first: np.ndarray  # [states]: where the state's successors start
+    successors: np.ndarray  # uint16 [transitions]
+    mask_index: np.ndarray  # [states]
+    masks: np.ndarray  # int32 [masks, words]: the allowed tokens
+    class_sets: np.ndarray  # int32 [masks, class words]: the allowed classes
+    class_ranks: np.ndarray  # [masks, class words]: how many of those come before each word
 
 
-def _check_size(size: int) -> None:
-    if size > MAX_TABLE_BYTES:
-        raise too_large(f"its tables take more than {MAX_TABLE_BYTES >> 20} MiB")
+def _check_transitions(count: int) -> None:
+    if count > MAX_TRANSITIONS:
+        raise too_large(f"it has more than {MAX_TRANSITIONS:,} transitions")
 
 
 class _Actions:
@@ -36,13 +45,19 @@ class _Actions:
 
     def __init__(self, automaton: ByteAutomaton) -> None:
         self.automaton = automaton
-        identity = np.arange(len(automaton.accepting), dtype=np.uint16)
-        self.functions = [np.zeros_like(identity).tobytes(), identity.tobytes()]
+        live = np.arange(1, len(automaton.accepting), dtype=np.uint16)
+        self.functions = [b"", live.tobytes() * 2]
         self.numbers = {function: i for i, function in enumerate(self.functions)}
         self.composed: dict[tuple[int, int], int] = {}
+        self.transitions = 0
 
     def __getitem__(self, action: int) -> np.ndarray:
-        return np.frombuffer(self.functions[action], np.uint16)
+        """`[2, n]`: the states that survive it, in order, and where they go."""
+        return np.frombuffer(self.functions[action], np.uint16).reshape(2, -1)
+
+    def from_start(self, action: int) -> int:
+        sources, targets = self[action]
+        return int(targets[0]) if len(sources) and sources[0] == 1 else 0
 
     def of(self, piece: bytes | None) -> int:
         if piece is None:
@@ -56,25 +71,56 @@ class _Actions:
         return action
 
     def _compose(self, action: int, byte_class: int) -> int:
-        function = self.automaton.successors[byte_class].take(self[action]).tobytes()
+        sources, targets = self[action]
+        targets = self.automaton.successors[byte_class].take(targets)
+        alive = targets != 0
+        function = sources[alive].tobytes() + targets[alive].tobytes()
         number = self.numbers.setdefault(function, len(self.functions))
         if number == len(self.functions):
             self.functions.append(function)
-            _check_size(len(self.functions) * len(function))
+            self.transitions += int(np.count_nonzero(alive))
+            _check_transitions(self.transitions)
         self.composed[action, byte_class] = number
         return number
 
 
-def _useful(successors: np.ndarray) -> np.ndarray:
+def _transitions(
+    automaton: ByteAutomaton, vocabulary: Vocabulary, accepting: np.ndarray
+) -> tuple[np.ndarray, ...]:
+    """Each token's class; then the source, class and target of each transition, in that order."""
+    actions = _Actions(automaton)
+    later, first = (list(map(actions.of, p)) for p in (vocabulary.pieces, vocabulary.first_pieces))
+    opens = [actions.from_start(action) for action in range(len(actions.functions))]
+    # A class is a token's action, and the state that it leads to when it opens the text.
+    numbers = {(0, 0): 0, (0, -1): _EOS_CLASS}
+    keys = zip(later, (opens[action] for action in first), strict=True)
+    token_class = np.array([numbers.setdefault(key, len(numbers)) for key in keys] + [0])
+    token_class[list(vocabulary.eos)] = _EOS_CLASS
+
+    _check_transitions(sum(actions[action].shape[1] for action, _ in numbers))
+    # State s of the byte automaton becomes START + s, and its start is 1.
+    pairs = [
+        np.insert(actions[action], 0, (0, opened), axis=1) if opened > 0 else actions[action]
+        for action, opened in numbers
+    ]
+    pairs = [pair + START for pair in pairs]
+    pairs[_EOS_CLASS] = np.array(np.broadcast_arrays(np.flatnonzero(accepting), ENDED), np.uint16)
+    classes = np.repeat(np.arange(len(pairs), dtype=np.int32), [pair.shape[1] for pair in pairs])
+    sources, targets = np.concatenate(pairs, axis=1)
+    order = np.argsort(sources, kind="stable")
+    return token_class, sources[order], classes[order], targets[order]
+
+
+def _useful(first: np.ndarray, targets: np.ndarray) -> np.ndarray:
     """bool `[states]`: on some path of tokens from the start to the end."""
     sources: dict[int, list[int]] = {START: []}
     reached = [START]
     for state in reached:
-        for successor in np.unique(successors[state]).tolist():
+        for successor in set(targets[first[state] : first[state + 1]].tolist()):
             if successor not in sources:
                 reached.append(successor)
             sources.setdefault(successor, []).append(state)
-    useful = np.zeros(len(successors), bool)
+    useful = np.zeros(len(first) - 1, bool)
     pending = [ENDED]
     while pending:
         state = pending.pop()
@@ -84,52 +130,54 @@ def _useful(successors: np.ndarray) -> np.ndarray:
     return useful
 
 
-def lift(automaton: ByteAutomaton, vocabulary: Vocabulary) -> TokenTables:
-    actions = _Actions(automaton)
-    # A class is a token's action and the state that it leads to when it opens the text.
-    keys = [
-        (actions.of(piece), actions.of(first))
-        for piece, first in zip(vocabulary.pieces, vocabulary.first_pieces, strict=True)
-    ]
-    opens = [int(actions[action][1]) for action in range(len(actions.functions))]
-    classes = {(0, 0): 0, (0, -1): 1}  # never allowed; EOS
-    token_class = np.array(
-        [classes.setdefault((action, opens[first]), len(classes)) for action, first in keys] + [0]
-    )
-    token_class[list(vocabulary.eos)] = 1
+def _tabulate(
+    token_class: np.ndarray,
+    accepting: np.ndarray,
+    first: np.ndarray,
+    classes: np.ndarray,
+    targets: np.ndarray,
+) -> TokenTables:
+    distinct: dict[bytes, int] = {}
+    lists = (classes[start:stop].tobytes() for start, stop in itertools.pairwise(first))
+    mask_index = np.array([distinct.setdefault(key, len(distinct)) for key in lists])
+    if len(distinct) * len(token_class) // 8 > MAX_MASK_BYTES:
+        raise too_large(f"its masks take more than {MAX_MASK_BYTES >> 20} MiB")
+    masks, sets, ranks = [], [], []
+    word_starts = np.arange(0, token_class.max() + 1, 32)
+    for key in distinct:
+        members, allowed = np.frombuffer(key, np.int32), np.zeros(32 * len(word_starts), bool)
+        allowed[members] = True
+        masks.append(pack(allowed.take(token_class)))
+        sets.append(pack(allowed))
+        ranks.append(np.searchsorted(members, word_starts).astype(np.int32))
+    tables = map(np.stack, (masks, sets, ranks))
+    return TokenTables(token_class, accepting, first[:-1], targets, mask_index, *tables)
 
-    # The byte automaton's live states follow DEAD, ENDED and START.
+
+def lift(automaton: ByteAutomaton, vocabulary: Vocabulary) -> TokenTables:
     accepting = np.concatenate([[False, True], automaton.accepting[1:2], automaton.accepting[1:]])
-    _check_size(2 * len(accepting) * len(classes))
-    columns = np.zeros((len(classes), len(accepting)), np.uint16)
-    for column, (action, opened) in zip(columns, classes, strict=True):
-        column[START], column[START + 1 :] = max(opened, 0), actions[action][1:]
-        column[column > 0] += START
-    columns[1] = np.where(accepting, ENDED, DEAD)
-    successors = np.ascontiguousarray(columns.T)
-    del actions, columns
+    token_class, sources, classes, targets = _transitions(automaton, vocabulary, accepting)
 
     # A vocabulary that lacks some bytes can enter states that it cannot leave.
-    keep = _useful(successors)
+    states = np.arange(len(accepting) + 1, dtype=np.uint16)
+    keep = _useful(np.searchsorted(sources, states), targets)
     if not keep[START]:
         raise ValueError("the tokenizer cannot spell any text that matches")
-    renumber = np.where(keep, np.cumsum(keep), DEAD).astype(np.uint16)
+    kept = keep[sources] & keep[targets]
+    renumber = np.cumsum(keep, dtype=np.uint16)
     keep[DEAD] = True
-    successors = renumber[successors[keep]]
-
-    allowed, mask_index = distinct_rows(successors != DEAD)
-    _check_size(successors.nbytes + len(allowed) * len(token_class) // 8)
-    masks = np.stack([pack(row.take(token_class)) for row in allowed])
-    return TokenTables(token_class, successors, mask_index, masks, accepting[keep])
+    first = np.searchsorted(renumber[sources[kept]], states[: keep.sum() + 1])
+    return _tabulate(token_class, accepting[keep], first, classes[kept], renumber[targets[kept]])
 
 
 def unconstrained(vocabulary: Vocabulary) -> TokenTables:
     """Stays at the start, which allows every token."""
-    tokens = len(vocabulary.pieces) + 1
-    return TokenTables(
-        token_class=np.zeros(tokens, np.int32),
-        successors=np.full((START + 1, 1), START, np.uint16),
-        mask_index=np.zeros(START + 1, np.int32),
-        masks=np.full((1, -(-tokens // 32)), -1, np.int32),
-        accepting=np.ones(START + 1, bool),
+    states, tokens = START + 1, 32 * (len(vocabulary.pieces) // 32 + 1)
+    tables = _tabulate(
+        token_class=np.zeros(tokens, np.int32),  # Whole words, so that every bit is set.
+        accepting=np.ones(states, bool),
+        first=np.arange(states + 1),
+        classes=np.zeros(states, np.int32),
+        targets=np.full(states, START, np.uint16),
     )
+    return dataclasses.replace(tables, token_class=tables.token_class[: len(vocabulary.pieces) + 1])

@@ -174,9 +174,19 @@ def test_bad_patterns_are_named(pattern, message):
         Regex(pattern, fallback_tokenizer())
 
 
-def test_tables_have_a_limit(monkeypatch):
-    monkeypatch.setattr(_token_tables, "MAX_TABLE_BYTES", 1000)
-    with pytest.raises(ValueError, match="too large: its tables"):
+def test_transitions_are_sparse():
+    words = ["".join(word) for word in np.random.default_rng(0).choice([*"abcdefgh"], (300, 8))]
+    pieces = sorted({word[i : i + n] for word in words for i in range(8) for n in (1, 2, 3, 4)})
+    constraint = Regex("|".join(words), build_tokenizer(pieces))
+    paths = [[3 + pieces.index(part) for part in (w[:3], w[3:7], w[7:])] + [EOS] for w in words]
+    assert all(accepts(constraint, paths, len(pieces) + 3))
+    assert len(constraint._successors) < 10 * len(constraint._states)
+
+
+@pytest.mark.parametrize("limit", ["MAX_TRANSITIONS", "MAX_MASK_BYTES"])
+def test_tables_have_limits(limit, monkeypatch):
+    monkeypatch.setattr(_token_tables, limit, 100)
+    with pytest.raises(ValueError, match=r"too large: it.*(transitions|masks)"):
         Regex(".{50}", fallback_tokenizer())
 
 
