@@ -49,17 +49,16 @@ def _step_us(strategy: Any, batch: int, calls: int) -> float:
     strategy, key = jax.device_put(strategy), jax.random.key(1)
 
     @jax.jit
-    def lengths(strategy: Any, logits: jax.Array, key: jax.Array) -> jax.Array:
-        return jd.generate(
-            strategy, _model, logits, logits, key=key, state_axes=jd.Tiled(0)
-        ).lengths
+    def decode(strategy: Any, logits: jax.Array, key: jax.Array) -> tuple[jax.Array, jax.Array]:
+        out = jd.generate(strategy, _model, logits, logits, key=key, state_axes=jd.Tiled(0))
+        return out.tokens, out.lengths
 
-    if not (np.asarray(lengths(strategy, logits, key)) == strategy.max_new_tokens).all():
+    if not (np.asarray(decode(strategy, logits, key)[1]) == strategy.max_new_tokens).all():
         raise RuntimeError("a row ended early, which would flatter the figure")
     seconds = []
     for _ in range(5):
         start = time.perf_counter()
-        jax.block_until_ready([lengths(strategy, logits, key) for _ in range(calls)])
+        jax.block_until_ready([decode(strategy, logits, key) for _ in range(calls)])
         seconds.append(time.perf_counter() - start)
     return statistics.median(seconds) / calls / strategy.max_new_tokens * 1e6
 
