@@ -305,7 +305,7 @@ class BeamSearch(Strategy):
                 # Renormalises for the bias alone, so a processor that does nothing changes nothing.
                 scores = scores - jax.nn.logsumexp(by_entry(logits) + bias, axis=-1)
             logits = processed
-        if self.repetition_penalty is not None:
+        if self.repetition_penalty is not None and state.generated is not None:
             logits = apply_penalties(
                 logits,
                 state.generated,

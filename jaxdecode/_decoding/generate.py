@@ -17,7 +17,7 @@ from jaxdecode._decoding.placement import vary, varying_axes
 from jaxdecode._decoding.results import Generation
 from jaxdecode._decoding.sampler import Sampler
 from jaxdecode._ops.axes import KVCache, batch_axis, leaf_axes
-from jaxdecode._ops.checks import Parameter, as_int32, as_logits
+from jaxdecode._ops.checks import Parameter, as_int32, as_logits, require
 from jaxdecode._ops.reorder import reorder_beams
 from jaxdecode._ops.tile import tile_beams
 
@@ -82,7 +82,7 @@ def generate(
     # With one row to an entry nothing is tiled or moved, and the state may have any layout.
     axes = tuple(leaf_axes(state_axes, model_state, "state_axes")) if strategy.width > 1 else None
     if axes is not None:
-        _check_rows(model_state, axes, batch_size)
+        _check_state(model_state, axes, batch_size, cache_start, strategy.max_new_tokens)
     return _run(
         strategy,
         strategy.init(batch_size, logits_width, key=key, prompt=prompt, prompt_mask=prompt_mask),
@@ -96,16 +96,27 @@ def generate(
     )
 
 
-def _check_rows(model_state: Any, axes: tuple[Any, ...], batch_size: int) -> None:
+def _check_state(
+    model_state: Any, axes: tuple[Any, ...], batch_size: int, cache_start: Any, max_new_tokens: int
+) -> None:
     for (path, leaf), axis in zip(jax.tree.leaves_with_path(model_state), axes, strict=True):
         if axis is None:
             continue
-        index = batch_axis(axis)
-        if np.shape(leaf)[index] != batch_size:
+        name, shape = f"model_state{jax.tree_util.keystr(path)}", np.shape(leaf)
+        if shape[batch_axis(axis)] != batch_size:
             raise ValueError(
-                f"state_axes puts the batch of {batch_size} on axis {index} of "
-                f"model_state{jax.tree_util.keystr(path)}, which has shape {np.shape(leaf)}. "
-                "Give that leaf its batch axis, or None if all rows share it"
+                f"state_axes puts the batch of {batch_size} on axis {batch_axis(axis)} of {name}, "
+                f"which has shape {shape}. Give it its batch axis, or None if all rows share it"
+            )
+        if isinstance(axis, KVCache):
+            # The last token is never written.
+            last = shape[axis.time_axis] - (max_new_tokens - 1)
+            room = f"for {max_new_tokens} new tokens in the {shape[axis.time_axis]} slots of {name}"
+            require(
+                "cache_start",
+                cache_start,
+                functools.partial(np.greater_equal, last),
+                f"at most {last} {room}",
             )
 
 
@@ -121,43 +132,52 @@ def _run(
     cache_start: Array,
     axes: tuple[Any, ...] | None,
 ) -> Generation:
-    moves = axes is not None and isinstance(strategy, BeamSearch)
+    searches = isinstance(strategy, BeamSearch)
     if axes is not None:
-        leaves, structure = jax.tree.flatten(model_state)
-        logits, *leaves = tile_beams(
-            [logits, *leaves],
-            strategy.width,
-            axes=[0, *axes],
-            implementation=strategy.implementation,
+        tile = functools.partial(
+            tile_beams, num_beams=strategy.width, implementation=strategy.implementation
         )
-        model_state = structure.unflatten(leaves)
+        logits, model_state = tile(logits), _on_leaves(tile, model_state, axes=list(axes))
     if not strategy.max_new_tokens:
         return dataclasses.replace(strategy.finalize(state), model_state=model_state)
 
     # The first token comes before the loop, so that the body can run the model unconditionally:
     # a branch around the model would copy its cache.
     state = strategy.step(state, logits)
-    if moves and (mesh_axes := varying_axes(state)):
-        model_state = structure.unflatten(
-            x if axis is None else vary(x, mesh_axes) for x, axis in zip(leaves, axes, strict=True)
-        )
+    if searches and axes is not None:
+        model_state = _on_leaves(_vary_rows, model_state, axes=axes, like=state.parents)
 
-    def body(carry: tuple[Any, Any]) -> tuple[Any, Any]:
-        state, model_state = carry
+    # The flag is carried because in the body it fuses with the step, and a test is a kernel more.
+    def body(carry: tuple[Array, Any, Any]) -> tuple[Array, Any, Any]:
+        _, state, model_state = carry
         if on_token is not None:
             _report(on_token, state)
-        if reorder_fn is not None and isinstance(strategy, BeamSearch):
+        if searches and reorder_fn is not None:
             model_state = reorder_fn(model_state, state.parents)
-        elif moves:
+        elif searches and axes is not None:
             model_state = _follow_beams(model_state, axes, state, cache_start, strategy)
         result = step_fn(model_state, state.tokens, state.step - 1)
         model_state, logits = _check_result(result, model_state)
-        return strategy.step(state, logits), model_state
+        state = strategy.step(state, logits)
+        return _any_running(state), state, model_state
 
-    state, model_state = lax.while_loop(lambda c: _any_running(c[0]), body, (state, model_state))
+    carry = (_any_running(state), state, model_state)
+    _, state, model_state = lax.while_loop(lambda carry: carry[0], body, carry)
     if on_token is not None:
         _report(on_token, state)
     return dataclasses.replace(strategy.finalize(state), model_state=model_state)
+
+
+def _on_leaves(function: Callable[..., list[Any]], tree: Any, **arguments: Any) -> Any:
+    """Applies `function` to the list of leaves, which is what the resolved axes describe."""
+    leaves, structure = jax.tree.flatten(tree)
+    return jax.tree.unflatten(structure, function(leaves, **arguments))
+
+
+def _vary_rows(leaves: list[Any], axes: tuple[Any, ...], like: Array) -> list[Any]:
+    """Under `shard_map` a reorder makes a leaf vary, and a loop's carry must start out so."""
+    mesh_axes = varying_axes(like)
+    return [x if axis is None else vary(x, mesh_axes) for x, axis in zip(leaves, axes, strict=True)]
 
 
 def _any_running(state: Any) -> Array:
@@ -170,28 +190,25 @@ def _any_running(state: Any) -> Array:
 def _follow_beams(
     model_state: Any, axes: Any, state: Any, cache_start: Array, strategy: BeamSearch
 ) -> Any:
-    leaves, structure = jax.tree.flatten(model_state)
     slots = {}
     if any(isinstance(axis, KVCache) for axis in axes):
         first = jnp.broadcast_to(cache_start.reshape(-1, 1), state.parents.shape)
         slots = {"start": first + state.reorder_start, "stop": first + (state.step - 1)}
-    leaves = reorder_beams(
-        leaves, state.parents, axes=list(axes), **slots, implementation=strategy.implementation
-    )
-    return structure.unflatten(leaves)
+    reorder = functools.partial(reorder_beams, implementation=strategy.implementation)
+    return _on_leaves(reorder, model_state, parents=state.parents, axes=list(axes), **slots)
 
 
 def _check_result(result: Any, model_state: Any) -> tuple[Any, Any]:
     if not isinstance(result, tuple | list) or len(result) != 2:
         raise TypeError(f"step_fn must return (model_state, logits), got {result!r:.60}")
     given, returned = (
-        jax.tree.structure(x).unflatten(str(np.shape(leaf)) for leaf in jax.tree.leaves(x))
-        for x in (model_state, result[0])
+        (jax.tree.structure(tree), [np.shape(leaf) for leaf in jax.tree.leaves(tree)])
+        for tree in (model_state, result[0])
     )
-    if jax.tree.flatten(given) != jax.tree.flatten(returned):
+    if given != returned:
         raise TypeError(
             "step_fn must return (model_state, logits), the state with the structure and shapes "
-            f"that it was given, {given!r:.200}, got {returned!r:.200}"
+            f"that it was given, {given!r:.300}, got {returned!r:.300}"
         )
     return result[0], result[1]
 

@@ -42,8 +42,7 @@ class SamplerState:
     lengths: Array
     prompt: Array | None
     finish_reason: Array
-    logprobs: Array
-    raw_logprobs: Array
+    logprobs: Array  # [rows, T, 2]: the sampled and the raw, so that one kernel writes both
     key: Array | None
     top_p: Array | None
     constraint: Any
@@ -193,8 +192,7 @@ class Sampler(Strategy):
                 stop=self._complete(constraint_state, rows),
                 length=self._out_of_budget(lengths),
             ),
-            logprobs=jnp.zeros(shape, jnp.float32),
-            raw_logprobs=jnp.zeros(shape, jnp.float32),
+            logprobs=jnp.zeros((*shape, 2), jnp.float32),
             key=key,
             top_p=jnp.broadcast_to(self._per_row("top_p"), rows) if decays else None,
             constraint=constraint_state,
@@ -216,7 +214,7 @@ class Sampler(Strategy):
         emits = running & drawn.valid
 
         def record(buffer: Array, value: Array, blank: int) -> Array:
-            return write_column(buffer, state.lengths, jnp.where(emits, value, blank))
+            return write_column(buffer, state.lengths, select_rows(emits, value, blank))
 
         generated = record(state.generated, drawn.token, -1)
         lengths = state.lengths + emits
@@ -238,8 +236,7 @@ class Sampler(Strategy):
             generated=generated,
             lengths=lengths,
             finish_reason=jnp.where(running, reason, state.finish_reason),
-            logprobs=record(state.logprobs, drawn.logprob, 0),
-            raw_logprobs=record(state.raw_logprobs, drawn.raw_logprob, 0),
+            logprobs=record(state.logprobs, jnp.stack([drawn.logprob, drawn.raw_logprob], 1), 0),
             top_p=select_rows(emits, self._decayed(state.top_p, drawn.token), state.top_p),
             constraint=constraint_state,
         )
@@ -328,9 +325,9 @@ class Sampler(Strategy):
         result = Generation(
             tokens=jnp.where(state.generated >= 0, state.generated, pad_id),
             lengths=lengths,
-            logprobs=state.logprobs,
-            raw_logprobs=state.raw_logprobs,
-            scores=state.logprobs.sum(1),
+            logprobs=state.logprobs[..., 0],
+            raw_logprobs=state.logprobs[..., 1],
+            scores=state.logprobs[..., 0].sum(1),
             finish_reason=state.finish_reason,
         )
         if self.num_samples is None:

@@ -137,6 +137,19 @@ def test_constraint_follows_the_beams_and_ends_them(implementation):
     assert (out.lengths[2, 0], out.scores[2, 0]) == (0, 0)
 
 
+def test_choices_of_different_lengths_both_finish(implementation):
+    choices = [[3, 4], [5, 6, 7, 8]]
+    constraint = jd.constraints.Choices(choices)
+    out = run(
+        jd.BeamSearch(
+            num_beams=2, max_new_tokens=T, constraint=constraint, implementation=implementation
+        )
+    )
+    assert (out.finish_reason == STOP).all()
+    for tokens, lengths in zip(out.tokens.tolist(), out.lengths.tolist(), strict=True):
+        assert sorted(row[:n] for row, n in zip(tokens, lengths, strict=True)) == choices
+
+
 def test_reorder_start_is_where_a_row_first_differs_from_its_parent():
     width = 6
     search = jd.BeamSearch(num_beams=width, max_new_tokens=20, eos_id=2, early_stopping="never")

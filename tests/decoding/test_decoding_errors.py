@@ -85,6 +85,11 @@ def test_a_bad_option_is_named(make, name, value, error):
         ({"cache_start": [0, 0, 0]}, ValueError, "cache_start"),
         ({"model_state": {"kv": np.zeros((3, B))}}, ValueError, r"state_axes.*\['kv'\]"),
         ({"model_state": {"kv": np.zeros(B)}, "state_axes": {"k": 0}}, ValueError, "state_axes"),
+        (
+            {"model_state": np.zeros((B, 5)), "state_axes": jd.KVCache(0, 1), "cache_start": 4},
+            ValueError,
+            "cache_start must be at most 3 for 3 new tokens in the 5 slots",
+        ),
         ({"on_token": 1}, TypeError, "on_token"),
         ({"reorder_fn": 1}, TypeError, "reorder_fn"),
         ({"step_fn": None}, TypeError, "step_fn"),

@@ -203,6 +203,24 @@ def test_strategies_are_pytrees_that_take_any_leaves(name):
     assert labels.constraint.total == ".constraint.total"
 
 
+def test_own_scan_that_runs_past_the_end(strategy):
+    @jax.jit
+    def decode(model_state, logits, prompt, key):
+        def body(carry, step):
+            state, model_state, logits = carry
+            state = strategy.step(state, logits)
+            model_state = jd.reorder_beams(model_state, state.parents)
+            return (state, *step_fn(model_state, state.tokens, step)), None
+
+        state = strategy.init(B, MODEL.vocab_size, key=key, prompt=prompt)
+        carry = (state, *jd.runtime.tile_beams((model_state, logits), strategy.width))
+        return strategy.finalize(jax.lax.scan(body, carry, jnp.arange(T + 3))[0][0])
+
+    with jax.numpy_rank_promotion("raise"):
+        out = decode(*INPUTS)
+    assert_same(out, run(strategy, *INPUTS))
+
+
 def test_an_empty_batch(strategy):
     out = run(strategy, *jax.tree.map(lambda x: x[:0], INPUTS))
     assert out.tokens.shape == (0, strategy.width, T)
