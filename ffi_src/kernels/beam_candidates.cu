@@ -64,7 +64,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm) ListKernel(const Round
   const RowView view = ViewOf<T>(args.logits, entry, beam);
   float unmasked = -INFINITY;
   const MaxKey best =
-      Scan<T>(view, [&](Stage stage, const Group& x, float largest, Normaliser& sum) {
+      Scan<T>(view).Run([&](Stage stage, const Group& x, float largest, Normaliser& sum) {
         if (stage != Stage::kBiased) return;
         unmasked = MaxOrNan(unmasked, largest);
         if (args.normalize) sum.Add(x, largest, kLog2E);
@@ -141,7 +141,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm) MergeKernel(const Roun
     for (uint32_t beam = threadIdx.x; beam < args.beams; beam += kThreads) {
       best.Merge({source.keys[beam * args.listed]});
     }
-    range.hi = team::Reduce(best, team::Scope::kBlock).key;
+    range.hi = team::BlockReduce(best).key;
   }
 
   const auto write = [&](uint32_t rank, float score, uint32_t parent, uint32_t token) {

@@ -50,30 +50,25 @@ struct Kept {
 
 namespace detail {
 
-struct MassSink {
-  Masses masses;
-  Weight mass = 0;
-
-  JD_INLINE void operator()(Key, float value) { mass += masses(value); }
-};
-
 // The k-th best key, and the mass down to it.
 template <typename T>
-JD_STEP Both<MaxKey, Sum> CutByCount(uint32_t k, Masses masses) {
+JD_RARE Both<MaxKey, Sum> CutByCount(uint32_t k, Masses masses) {
   const Range all = AllowedUpTo(masses.top());
   Bracket bracket = FindByCount(Tokens<T>{}, all, k, kListCapacity);
   const bool reached = bracket.inside != 0;
   if (!reached) bracket.range.hi = all.lo;  // every token is then ahead of an empty list
 
-  auto [count, sink] = Gather(Tokens<T>{}, bracket.range, all.hi, MassSink{masses});
+  const Gathered gathered =
+      Gather(Tokens<T>{}, bracket.range, all.hi, [&](Key, float value) { return masses(value); });
   MaxKey cut{all.lo};
+  Sum mass{team::Leads() && threadIdx.x == 0 ? gathered.ahead : 0};
   if (team::Leads() && reached) {
-    const Key* keys = SortGathered(count);
+    const Key* keys = SortGathered(gathered.count);
     const uint32_t kept = k - bracket.ahead;
-    for (uint32_t i = threadIdx.x; i < kept; i += kThreads) sink(keys[i], ValueOf(keys[i]));
+    for (uint32_t i = threadIdx.x; i < kept; i += kThreads) mass.weight += masses(ValueOf(keys[i]));
     cut.key = keys[kept - 1];
   }
-  return team::Reduce(Both<MaxKey, Sum>{cut, {sink.mass}});
+  return team::Reduce(Both<MaxKey, Sum>{cut, mass});
 }
 
 // A block's: applies top-p and min-p to sorted keys with mass `ahead` before them. A `total` of
@@ -125,14 +120,23 @@ JD_INLINE Kept Filter(const Settings& settings, const Masses& masses, Sink& sink
   // Tokens lighter than this cannot add up to the share that top-p drops.
   const float light = __fdividef((1 - settings.top_p) * masses.ToRatio(total), tokens.size());
   range.lo = max(range.lo, LowestKey(masses.ValueAt(light * 0.99f)));
-  const Bracket bracket = FindByMass(tokens, range, settings.Target(total), masses);
-  if (bracket.inside == 0) return team::Sync(), Kept{Kept::kFromFloor, range.lo};
-
-  const Gathered<Sink> gathered = Gather(tokens, bracket.range, range.hi, sink);
-  sink = gathered.sink;
+  Range listed = NarrowRoughly(tokens, masses, range, settings.top_p, total);
+  Weight ahead = 0;
+  uint32_t count;
+#pragma unroll 1
+  while (true) {
+    const Gathered gathered = Gather(tokens, listed, range.hi, [&](Key key, float value) {
+      return sink(key, value), masses(value);
+    });
+    count = gathered.count, ahead += gathered.ahead;
+    if (count <= kListCapacity) break;
+    // Too many lie near the cut. If even all of them fall short of the target, none is listed.
+    range = listed;
+    const Bracket exact = FindByMass(tokens, range, settings.Target(total) - ahead, masses);
+    listed = exact.inside ? exact.range : Range{range.lo, range.lo - 1};
+  }
   if (team::Leads()) {
-    const Key* keys = SortGathered(gathered.count);
-    detail::KeepListed(keys, gathered.count, bracket.ahead, total, settings, masses, sink);
+    detail::KeepListed(SortGathered(count), count, ahead, total, settings, masses, sink);
   }
   return {Kept::kByTeam};
 }

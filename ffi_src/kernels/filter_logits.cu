@@ -16,12 +16,12 @@ template <typename T>
 __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     FilterLogitsKernel(const FilterLogitsArgs args) {
   const uint32_t index = team::Index();
+  Scan<T> pass(ViewOf<T>(args.filter.logits, index));
   const Settings settings(args.filter, index);
-  const RowView view = ViewOf<T>(args.filter.logits, index);
 
   const float rate = RateOf(settings.temperature);
   const MaxKey best =
-      team::Reduce(Scan<T>(view, [&](Stage stage, const Group& x, float largest, Normaliser& sum) {
+      team::Reduce(pass.Run([&](Stage stage, const Group& x, float largest, Normaliser& sum) {
         if (stage == Stage::kMasked && settings.NeedsTotal()) sum.Add(x, largest, rate);
       }));
   const float top = ValueOf(best.key);
@@ -32,7 +32,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   if (valid && settings.Greedy(top)) {
     cut = MakeKey(top, BestId<T>(best));
   } else if (valid) {
-    const Masses masses(top, rate, view.width);
+    const Masses masses(top, rate, ScannedRow().width);
     LastKept last;
     const Kept kept = Filter<T>(settings, masses, last);
     cut = kept.how == Kept::kFromFloor ? kept.floor : ~team::Reduce(last.inverted).key;

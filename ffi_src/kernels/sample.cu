@@ -16,7 +16,7 @@ JD_INLINE Noise NoiseOf(const SampleArgs& args, uint32_t row) {
 
 // Offers the keys from `floor` up. Unless their mass is needed, it skips those that cannot win.
 template <typename T>
-JD_STEP Draw::Result DrawFrom(Key floor, bool need_mass, Draw draw) {
+JD_INLINE Draw::Result DrawFrom(Key floor, bool need_mass, Draw draw) {
   const Masses& masses = draw.masses();
   const Key head = LowestKey(masses.ValueAt(expf(-kDrawHead)));
   Range range{max(floor, head), HighestKey(masses.top())};
@@ -34,13 +34,13 @@ JD_STEP Draw::Result DrawFrom(Key floor, bool need_mass, Draw draw) {
 template <typename T>
 __global__ void __launch_bounds__(kThreads, kBlocksPerSm) SampleKernel(const SampleArgs args) {
   const uint32_t index = team::Index();
+  Scan<T> pass(ViewOf<T>(args.filter.logits, index));
   const Settings settings(args.filter, index);
-  const RowView view = ViewOf<T>(args.filter.logits, index);
 
   const float rate = RateOf(settings.temperature);
   const bool summed = settings.NeedsTotal() || (settings.KeepsAll() && settings.temperature != 0);
   Both<MaxKey, Normaliser> scan;
-  scan.first = Scan<T>(view, [&](Stage stage, const Group& x, float largest, Normaliser& sum) {
+  scan.first = pass.Run([&](Stage stage, const Group& x, float largest, Normaliser& sum) {
     if (stage == Stage::kRaw) scan.second.Add(x, largest, kLog2E);
     if (stage == Stage::kMasked && summed) sum.Add(x, largest, rate);
   });
@@ -65,7 +65,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm) SampleKernel(const Sam
     } else if (kept.how == Kept::kByTeam) {
       result = team::Reduce(draw.result());
     } else if (team::Leads()) {
-      result = team::Reduce(draw.result(), team::Scope::kBlock);
+      result = team::BlockReduce(draw.result());
     }
     if (writes) {
       token = IdOf(result.first.key);

@@ -10,12 +10,12 @@ using namespace selection;
 template <typename T>
 __global__ void __launch_bounds__(kThreads, kBlocksPerSm) SoftmaxKernel(const SoftmaxArgs args) {
   const uint32_t index = team::Index(), width = args.logits.width;
+  Scan<T> pass(ViewOf<T>(args.logits, index));
   const float temperature = *args.temperature[index], rate = RateOf(temperature);
   const bool finished = args.finished.value_or(index, false);
-  const RowView view = ViewOf<T>(args.logits, index);
 
   const MaxKey best =
-      team::Reduce(Scan<T>(view, [&](Stage stage, const Group& x, float largest, Normaliser& sum) {
+      team::Reduce(pass.Run([&](Stage stage, const Group& x, float largest, Normaliser& sum) {
         if (stage == Stage::kMasked) sum.Add(x, largest, rate);
       }));
   const float top = ValueOf(best.key);

@@ -10,7 +10,8 @@ template <typename T>
 __global__ void __launch_bounds__(kThreads, kBlocksPerSm) TopKKernel(const TopKArgs args) {
   const uint32_t index = team::Index();
   const RowView view = ViewOf<T>(args.x, index);
-  const MaxKey best = team::Reduce(Scan<T>(view, [](Stage, const Group&, float, Normaliser&) {}));
+  const MaxKey best =
+      team::Reduce(Scan<T>(view).Run([](Stage, const Group&, float, Normaliser&) {}));
 
   const T* x = static_cast<const T*>(view.values);
   const Range all{LowestKey(-INFINITY), HighestKey(ValueOf(best.key))};

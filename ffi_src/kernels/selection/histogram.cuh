@@ -1,7 +1,8 @@
-// One step of an exact search for the key at which a running weight reaches a target.
+// Histograms that narrow down where a running weight, from the best key on, reaches a target.
 #pragma once
 
 #include "kernels/selection/team.cuh"
+#include "kernels/selection/tempering.cuh"
 
 namespace jaxdecode::selection {
 
@@ -10,36 +11,45 @@ class Bins {
  public:
   // Where it can, into equal spans of value, which spread real logits well. They cover `span` below
   // the top, and the last takes all that is left. A power-of-two grid makes their edges exact.
-  // Otherwise, as with a span of zero, into equal numbers of keys: each at most 1/512 of the range.
+  // Otherwise, as with a span of zero, into equal numbers of keys.
   JD_INLINE Bins(Range range, float span) : range_(range) {
     shift_ = max(0, 64 - __clzll(range.hi - range.lo) - kBinBits);
     const float scale = __uint_as_float(__float_as_uint(__fdividef(kBins - 2, span)) & 0x7f800000u);
-    const float top = floorf(__fmul_rd(ValueOf(range.hi), scale));
-    if (scale > 0x1p-60f && scale < 0x1p60f && fabsf(top) < 0x1p22f) scale_ = scale, top_ = top;
+    const float top = ValueOf(range.hi);
+    if (scale > 0x1p-60f && scale < 0x1p60f && fabsf(top * scale) < 0x1p21f) {
+      scale_ = scale, top_cell_ = Cell(top);
+    }
+  }
+
+  JD_INLINE bool by_value() const { return scale_ != 0; }
+
+  JD_INLINE int IndexOf(float value) const {
+    return __float_as_int(top_cell_) - __float_as_int(fmaxf(Cell(value), top_cell_ - (kBins - 1)));
   }
 
   JD_INLINE int IndexOf(Key key, float value) const {
-    if (scale_ == 0) return (range_.hi - key) >> shift_;
-    return fminf(top_ - floorf(__fmul_rd(value, scale_)), kBins - 1);
+    return by_value() ? IndexOf(value) : (range_.hi - key) >> shift_;
   }
 
-  JD_INLINE Range RangeOf(int bin) const {
-    if (scale_ == 0) {
-      const Key hi = range_.hi - (static_cast<Key>(bin) << shift_);
-      return {hi - min(hi - range_.lo, (Key{1} << shift_) - 1), hi};
+  JD_INLINE Range RangeOf(int first, int last) const {
+    if (!by_value()) {
+      const Key hi = range_.hi - (static_cast<Key>(first) << shift_);
+      return {hi - min(hi - range_.lo, (static_cast<Key>(last - first + 1) << shift_) - 1), hi};
     }
     const float step = __uint_as_float(0x7f000000u - __float_as_uint(scale_));  // 1 / scale
-    const Key lo = bin == kBins - 1 ? 0 : LowestKey((top_ - bin) * step);
-    return {max(range_.lo, lo), min(range_.hi, LowestKey((top_ - bin + 1) * step) - 1)};
+    const float top = top_cell_ - kWholeNumbers;
+    const Key lo = last >= kBins - 1 ? 0 : LowestKey((top - last) * step);
+    return {max(range_.lo, lo), min(range_.hi, LowestKey((top - first + 1) * step) - 1)};
   }
 
  private:
-  static constexpr int kBinBits = 10;
-  static_assert(kBins == 1 << kBinBits);
+  static constexpr float kWholeNumbers = 0x1.8p23f;  // floats around it are one apart
+
+  JD_INLINE float Cell(float value) const { return __fmaf_rd(value, scale_, kWholeNumbers); }
 
   Range range_;
   int shift_;
-  float scale_ = 0, top_ = 0;
+  float scale_ = 0, top_cell_ = 0;
 };
 
 // Where a search stands: the running weight reaches the target within `range`.
@@ -60,56 +70,42 @@ JD_INLINE void AddToBin(int bin, Weight weight) {
   if (high) atomicAdd(words + 1, high);
 }
 
-// A warp's: the first of 32 weights, summed over the team, at which `ahead` reaches the target.
-JD_INLINE int Cross(const Weight* weights, Weight target, Weight* ahead, Weight* inside) {
-  Weight parts[kMaxTeam] = {weights[Lane()]}, mine = 0;
-  if (team::Size() > 1) {
-#pragma unroll
-    for (int rank = 0; rank < kMaxTeam; ++rank) {
-      if (rank < team::Size()) parts[rank] = cluster::Read(weights + Lane(), rank);
-    }
-  }
-  for (const Weight part : parts) mine += part;
-  const Weight through = *ahead + WarpInclusiveSum(mine);
-  const int first = __ffs(__ballot_sync(kAllLanes, through >= target)) - 1;
-  *ahead = __shfl_sync(kAllLanes, through - mine, max(first, 0));
-  *inside = __shfl_sync(kAllLanes, mine, max(first, 0));
-  return first;
-}
+JD_INLINE int FirstLane(bool holds) { return __ffs(__ballot_sync(kAllLanes, holds)) - 1; }
 
-// Finds the bin in which the team's histograms reach the target, and merges `extent` on the way.
-inline JD_STEP Extent FindBin(Weight target, Extent extent) {
-  static_assert(kBins == kLanes * kLanes);
-  HistogramStorage& histogram = GetShared().search.histogram;
-  __syncthreads();
-#pragma unroll
-  for (int round = 0; round < kBins / kThreads; ++round) {
-    const int i = round * kThreads + threadIdx.x;
-    const Sum segment = Sum{histogram.bins[i]}.AcrossWarp();
-    if (Lane() == 0) histogram.segments[i / kLanes] = segment.weight;
-  }
-  extent = team::Reduce(extent);
+struct Crossing {
+  int first, last;       // the bins that reach the two targets, or kBins if none does
+  Weight ahead, inside;  // of the first
+};
 
-  // Segments first, so that a block reads 64 words of each peer and not 1024.
-  if (Warp() == 0) {
-    Weight ahead = 0, inside = 0;
-    int bin = Cross(histogram.segments, target, &ahead, &inside) * kLanes;
-    if (bin >= 0) bin += Cross(histogram.bins + bin, target, &ahead, &inside);
-    if (Lane() == 0) histogram.bin = bin, histogram.ahead = ahead, histogram.inside = inside;
-  }
-  __syncthreads();
-  return extent;
+// The first warp's: where the team's histograms reach `low`, and where at the latest `high`.
+// Segments come first, so that a block sends 64 words to each peer and not every bin.
+JD_INLINE Crossing Cross(Weight low, Weight high) {
+  constexpr int kSegment = kBins / kLanes;
+  const Weight* bins = GetShared().search.histogram.bins;
+  Weight own = 0;
+#pragma unroll
+  for (int i = 0; i < kSegment; ++i) own += bins[Lane() * kSegment + (i + Lane()) % kSegment];
+  own = team::SumByLane(own);
+  Weight through = WarpInclusiveSum(own);
+  const int segment = FirstLane(through >= low), last_segment = FirstLane(through >= high);
+  if (segment < 0) return {kBins, kBins};
+
+  const int start = segment * kSegment;
+  const Weight before = __shfl_sync(kAllLanes, through - own, segment);
+  own = team::SumByLane(start + Lane() < kBins ? bins[start + Lane()] : 0);
+  through = before + WarpInclusiveSum(own);
+  const int first = FirstLane(through >= low), last = FirstLane(through >= high);
+  const int latest = last_segment < 0 ? kBins : last_segment * kSegment + kSegment - 1;
+  return {start + first, last < 0 ? latest : start + last,
+          __shfl_sync(kAllLanes, through - own, first), __shfl_sync(kAllLanes, own, first)};
 }
 
 }  // namespace detail
 
-// Narrows `range` to the bin in which the weight of the source's keys, from the best down, reaches
-// `target`. Peers read this block's bins until the team next synchronises.
+// Narrows `range` to the one bin in which the weight of the source's keys reaches `target`.
 template <typename Source, typename Weigh>
-JD_STEP Bracket NarrowOnce(Source source, Weigh weigh, Range range, float span, Weight target) {
-  HistogramStorage& histogram = GetShared().search.histogram;
-#pragma unroll
-  for (int i = 0; i < kBins; i += kThreads) histogram.bins[i + threadIdx.x] = 0;
+JD_RARE Bracket NarrowExactly(Source source, Weigh weigh, Range range, float span, Weight target) {
+  for (int i = threadIdx.x; i < kBins; i += kThreads) GetShared().search.histogram.bins[i] = 0;
   __syncthreads();
 
   // Neighbours in one bin are added together, or a row of ties would queue on one address.
@@ -125,13 +121,90 @@ JD_STEP Bracket NarrowOnce(Source source, Weigh weigh, Range range, float span, 
   });
   detail::AddToBin(bin, run);
 
-  extent = detail::FindBin(target, extent);
-  if (histogram.bin < 0) return {range};
+  const auto found = team::ByFirstWarp([&] { return detail::Cross(target, target); });
+  if (found.first == kBins) return {range};
+  range = bins.RangeOf(found.first, found.first);
   // Where all values are equal, their extent lets the next step go straight to the ids.
-  range = bins.RangeOf(histogram.bin);
+  extent = team::Reduce(extent);
   return {{max(range.lo, Pack(extent.lo, source.last_id())), min(range.hi, Pack(extent.hi, 0))},
-          histogram.ahead,
-          histogram.inside};
+          found.ahead,
+          found.inside};
+}
+
+// Narrows `range` to a few bins that are sure to hold the key at which the mass reaches `share` of
+// `total`, if any does. Masses of 32 bits cost a tenth of exact ones, and the margin covers their
+// rounding.
+template <typename Source>
+JD_INLINE Range NarrowRoughly(Source source, const Masses& masses, Range range, float share,
+                              Weight total) {
+  const Bins bins(range, masses.top() - ValueOf(range.lo));
+  if (!bins.by_value()) return range;
+  auto& search = GetShared().search;
+  for (int i = threadIdx.x; i < kBins * kBinCopies / 4; i += kThreads) search.copies[i] = {};
+  __syncthreads();
+
+  // Lanes add to copies in different banks, because neighbouring tokens often share a value.
+  constexpr float kTotal = 0x1p31f;
+  const float unit = kTotal / masses.ToRatio(total);
+  uint32_t* copy = reinterpret_cast<uint32_t*>(search.copies) + threadIdx.x % kBinCopies;
+  source.VisitValues(ValueOf(range.lo), [&](float value) {
+    atomicAdd(copy + bins.IndexOf(value) * kBinCopies, __float2uint_rn(masses.Ratio(value) * unit));
+  });
+  __syncthreads();
+  for (int bin = threadIdx.x; bin < kBins; bin += kThreads) {
+    constexpr int kVectors = kBinCopies / 4;
+    uint32_t sum = 0;
+#pragma unroll
+    for (int i = 0; i < kVectors; ++i) {
+      const uint4 part = search.copies[bin * kVectors + (i + bin / 2) % kVectors];
+      sum += part.x + part.y + part.z + part.w;
+    }
+    search.histogram.bins[bin] = sum;
+  }
+
+  const Weight target = __float2uint_rn(share * kTotal), margin = source.size() + 2048;
+  const auto found = team::ByFirstWarp(
+      [&] { return detail::Cross(target > margin ? target - margin : 0, target + margin); });
+  // The lowest bin may have counted ties that lie below the range, and proves nothing.
+  const int lowest = bins.IndexOf(ValueOf(range.lo));
+  return bins.RangeOf(min(found.first, lowest), found.last);
+}
+
+// A key with at least `k` of the source's at or above it, and at most `most`. Zero if one histogram
+// of 128 counts cannot tell. Its bins widen with the distance from the best, 16 to an octave.
+template <typename Source>
+JD_INLINE Key GuessByCount(Source source, Range range, uint32_t k, uint32_t most) {
+  constexpr float kNearest = 0.5f;
+  constexpr uint32_t kNearestBits = 0x3f000000, kShift = 19, kCounts = 4 * kLanes;
+  uint32_t* counts = reinterpret_cast<uint32_t*>(GetShared().search.histogram.counts);
+  if (threadIdx.x < kCounts) counts[threadIdx.x] = 0;
+  __syncthreads();
+  const float top = ValueOf(range.hi);
+  source.Visit(range, [&](Key, float value) {
+    // Rounding away from the top keeps a bin's far edge a true bound.
+    const float distance = __fadd_ru(__fadd_ru(top, -value), kNearest);
+    const uint32_t bin = (__float_as_uint(distance) - kNearestBits) >> kShift;
+    if (bin < kCounts) atomicAdd(counts + bin, 1);
+  });
+
+  return team::ByFirstWarp([&]() -> Key {
+    // Four counts travel in a word. A count too large for that is too large to be of use.
+    const uint4 own = GetShared().search.histogram.counts[Lane()];
+    constexpr uint32_t kFull = 0xffff / kMaxTeam;
+    const Word packed = team::SumByLane(Word{min(own.x, kFull) | min(own.y, kFull) << 16} |
+                                        Word{min(own.z, kFull) | min(own.w, kFull) << 16} << 32);
+    uint32_t through[4], sum = 0;
+    for (int i = 0; i < 4; ++i) through[i] = sum += packed >> 16 * i & 0xffff;
+    const uint32_t before = WarpInclusiveSum(sum) - sum;
+    uint32_t reached = ~0u;  // the count through a bin, then the bin
+    for (int i = 3; i >= 0; --i) {
+      if (before + through[i] >= k) reached = (before + through[i]) * kCounts + 4 * Lane() + i;
+    }
+    reached = __reduce_min_sync(kAllLanes, reached);
+    if (reached / kCounts > most) return 0;
+    const float edge = __uint_as_float(kNearestBits + ((reached % kCounts + 1) << kShift));
+    return max(range.lo, LowestKey(__fadd_rd(top, kNearest - edge)));
+  });
 }
 
 }  // namespace jaxdecode::selection

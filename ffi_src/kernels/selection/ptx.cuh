@@ -7,9 +7,8 @@
 
 // A call that is not inlined would put the objects that it refers to in local memory.
 #define JD_INLINE __device__ __forceinline__
-// A whole step of an algorithm, with its arguments by value. Inlined, the steps' registers would
-// add up and spill.
-#define JD_STEP __device__ __noinline__
+// A step that few rows take, with its arguments by value. It is kept out of the usual path's code.
+#define JD_RARE __device__ __noinline__
 
 namespace jaxdecode::selection {
 
@@ -24,6 +23,8 @@ JD_INLINE float MaxOrNan(float a, float b) {
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
 }
+
+using Word = unsigned long long;
 
 // A cluster is a column of the grid. A mailbox is a barrier in shared memory that counts the bytes
 // sent to its block. Unlike the cluster's own barrier, it needs no fence on global memory.
@@ -46,24 +47,20 @@ JD_INLINE uint32_t Address(const void* local, int rank) {
   return address;
 }
 
-// Reads `local` in another block.
-JD_INLINE unsigned long long Read(const unsigned long long* local, int rank) {
-  unsigned long long value;
-  asm volatile("ld.shared::cluster.u64 %0, [%1];" : "=l"(value) : "r"(Address(local, rank)));
-  return value;
-}
-
 JD_INLINE void Open(Mailbox* box) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(Address(box)) : "memory");
+}
+
+JD_INLINE void PublishMailboxes() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
 // Writes `slot` in another block, and tells that block's `box`.
-JD_INLINE void Send(uint4 value, uint4* slot, Mailbox* box, int rank) {
+JD_INLINE void Send(Word word, Word* slot, Mailbox* box, int rank) {
   asm volatile(
-      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, "
-      "[%5];" ::"r"(Address(slot, rank)),
-      "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w), "r"(Address(box, rank))
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b64 [%0], %1, [%2];" ::"r"(
+          Address(slot, rank)),
+      "l"(word), "r"(Address(box, rank))
       : "memory");
 }
 
@@ -76,7 +73,7 @@ JD_INLINE void Expect(Mailbox* box, uint32_t bytes) {
 JD_INLINE void Receive(Mailbox* box, uint32_t parity) {
   asm volatile(
       "{ .reg .pred done; again: "
-      "mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 done, [%0], %1; "
+      "mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; "
       "@!done bra again; }" ::"r"(Address(box)),
       "r"(parity)
       : "memory");
@@ -88,9 +85,9 @@ JD_INLINE int Size() { return 1; }
 JD_INLINE int Rank() { return 0; }
 JD_INLINE void Arrive() {}
 JD_INLINE void Wait() {}
-JD_INLINE unsigned long long Read(const unsigned long long* local, int) { return *local; }
+JD_INLINE void PublishMailboxes() {}
 JD_INLINE void Open(Mailbox*) {}
-JD_INLINE void Send(uint4, uint4*, Mailbox*, int) {}
+JD_INLINE void Send(Word, Word*, Mailbox*, int) {}
 JD_INLINE void Expect(Mailbox*, uint32_t) {}
 JD_INLINE void Receive(Mailbox*, uint32_t) {}
 

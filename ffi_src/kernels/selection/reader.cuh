@@ -47,7 +47,8 @@ template <typename T, int kRun>
 struct Packed {
   static constexpr int kPerWord = 4 / sizeof(T), kWords = kRun / kPerWord, kRuns = kGroup / kRun;
 
-  uint32_t words[kRuns][kWords];
+  uint32_t words[kRuns][kWords + 1];  // the last is for a run that starts in the middle of a word
+  bool odd = false;
 
   JD_INLINE float operator[](int i) const {
     return FromWord<T>(words[i / kRun][i % kRun / kPerWord], i % kPerWord);
@@ -81,18 +82,26 @@ struct Packed {
   }
 
   JD_INLINE void LoadWords(const T* row, uint32_t tile) {
-    const int odd = kPerWord == 2 && reinterpret_cast<uintptr_t>(row) % 4 != 0;
+    odd = kPerWord == 2 && reinterpret_cast<uintptr_t>(row) % 4 != 0;
     const auto* source = reinterpret_cast<const uint32_t*>(row + TokenId<kRun>(tile, 0) - odd);
 #pragma unroll
     for (int run = 0; run < kRuns; ++run) {
-      uint32_t loaded[kWords + 1] = {};
 #pragma unroll
       for (int w = 0; w <= kWords; ++w) {
-        if (w < kWords || odd) loaded[w] = __ldg(source + run * kLanes * kWords + w);
+        if (w < kWords || odd) words[run][w] = __ldg(source + run * kLanes * kWords + w);
       }
+    }
+  }
+
+  // Comes before any element is read. Until then the loads can stay in flight.
+  JD_INLINE void Settle() {
+    if (!odd) return;
+    odd = false;
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run) {
 #pragma unroll
       for (int w = 0; w < kWords; ++w) {
-        words[run][w] = __funnelshift_r(loaded[w], loaded[w + 1], 16 * odd);
+        words[run][w] = __funnelshift_r(words[run][w], words[run][w + 1], 16);
       }
     }
   }
@@ -126,9 +135,9 @@ JD_INLINE void ReadEach(const T* row, uint32_t width, uint32_t tile, float fill,
 struct alignas(16) RowView {
   const void* values;
   const void* bias;
-  const uint8_t* mask;
+  const uint32_t* mask;
   uint32_t width;  // without the vocabulary's padding
-  uint32_t mask_bytes;
+  uint32_t mask_words;
   uint32_t tiles, unit_tiles;
   bool bias_is_f32;
 };
@@ -144,8 +153,8 @@ JD_INLINE RowView ViewOf(const Logits& logits, uint32_t row, int64_t beam = 0) {
                 beam * logits.bias_per_beam * (view.bias_is_f32 ? sizeof(float) : sizeof(T));
   }
   if (logits.bitmask) {
-    const uint32_t* words = logits.bitmask[row] + beam * logits.bitmask_per_beam;
-    view.mask = reinterpret_cast<const uint8_t*>(words), view.mask_bytes = logits.mask_words * 4;
+    view.mask = logits.bitmask[row] + beam * logits.bitmask_per_beam;
+    view.mask_words = logits.mask_words;
   }
   if (logits.vocab_size) {
     const int32_t size = logits.vocab_size[row][beam * logits.vocab_size_per_beam];
@@ -167,7 +176,7 @@ class Reader {
         mask_(view.mask),
         width_(view.width),
         bias_is_f32_(view.bias_is_f32),
-        mask_bytes_(view.mask_bytes) {}
+        mask_words_(view.mask_words) {}
 
   JD_INLINE bool has_bias() const { return bias_ != nullptr; }
   JD_INLINE bool has_mask() const { return mask_ != nullptr; }
@@ -180,15 +189,27 @@ class Reader {
     return value;
   }
 
-  template <int kRun = kVectorRun>
-  JD_INLINE void Load(uint32_t tile, Group& x) const {
-    if constexpr (kRun == kVectorRun) {
-      if (detail::Packed<T, kRun> packed; packed.TryLoad(values_, width_, tile)) {
+  // A tile whose loads are in flight.
+  struct Fetched {
+    detail::Packed<T, kVectorRun> packed;
+    bool whole = false;
+    uint32_t mask_word = 0;
+  };
+
+  JD_INLINE void Fetch(uint32_t tile, Fetched& fetched) const {
+    fetched.whole = fetched.packed.TryLoad(values_, width_, tile);
+    if (has_mask()) fetched.mask_word = MaskWord(tile);
+  }
+
+  JD_INLINE void Unpack(uint32_t tile, Fetched& fetched, Group& x) const {
+    if (!fetched.whole) return Load<kVectorRun>(tile, x);
+    fetched.packed.Settle();
 #pragma unroll
-        for (int i = 0; i < kGroup; ++i) x[i] = packed[i];
-        return;
-      }
-    }
+    for (int i = 0; i < kGroup; ++i) x[i] = fetched.packed[i];
+  }
+
+  template <int kRun>
+  JD_INLINE void Load(uint32_t tile, Group& x) const {
     detail::ReadEach<kRun>(values_, width_, tile, -INFINITY, [&](int i, float v) { x[i] = v; });
   }
 
@@ -208,18 +229,15 @@ class Reader {
     });
   }
 
-  // A bit for each element of the group whose biased value passes `test`. It holds no group of
-  // floats, because its callers have few registers to spare.
-  template <typename Test>
-  JD_INLINE uint32_t Passing(uint32_t tile, Test test) const {
-    uint32_t bits = 0;
+  // Calls take(element, value) with the group's biased values, which are -inf beyond the row.
+  template <typename Take>
+  JD_INLINE void ForEach(uint32_t tile, Take take) const {
     detail::Packed<T, kVectorRun> packed;
     if (!has_bias() && packed.TryLoad(values_, width_, tile)) {
+      packed.Settle();
 #pragma unroll
-      for (int i = 0; i < kGroup; ++i) {
-        if (test(packed[i])) bits |= 1u << i;
-      }
-      return bits;
+      for (int i = 0; i < kGroup; ++i) take(i, packed[i]);
+      return;
     }
 #pragma unroll 1
     for (int run = 0; run < kGroup; run += kVectorRun) {
@@ -233,31 +251,41 @@ class Reader {
           x[i] += detail::Widen(__ldg(bias + min(first + i, width_ - 1)));
       });
 #pragma unroll
-      for (int i = 0; i < kVectorRun; ++i) bits |= (first + i < width_ && test(x[i])) << (run + i);
+      for (int i = 0; i < kVectorRun; ++i) take(run + i, first + i < width_ ? x[i] : -INFINITY);
     }
-    return bits;
   }
 
-  // A bit for each element of the group that the bitmask allows.
-  template <int kRun = kVectorRun>
+  // A bit for each element of the lane's group that the bitmask allows.
   JD_INLINE uint32_t Allowed(uint32_t tile) const {
     if (!has_mask()) return ~0u;
     uint32_t allowed = 0;
 #pragma unroll
-    for (int i = 0; i < kGroup; i += kRun) {
-      const uint32_t id = TokenId<kRun>(tile, i);
-      const uint32_t byte = id / 8 < mask_bytes_ ? __ldg(mask_ + id / 8) : 0;
-      allowed |= (byte >> id % 8 & ((1u << kRun) - 1)) << i;
+    for (int i = 0; i < kGroup; i += kVectorRun) {
+      const uint32_t id = TokenId<kVectorRun>(tile, i);
+      allowed |= (WordAt(id / 32) >> id % 32 & ((1u << kVectorRun) - 1)) << i;
     }
     return allowed;
   }
 
-  JD_INLINE static void Ban(uint32_t allowed, Group& x) {
+  // A warp's way to the same bits: each lane loads one word of the tile's, for Ban to share out.
+  JD_INLINE uint32_t MaskWord(uint32_t tile) const { return WordAt(tile * kLanes + Lane()); }
+
+  template <int kRun = kVectorRun>
+  JD_INLINE static void Ban(uint32_t mask_word, Group& x) {
 #pragma unroll
-    for (int i = 0; i < kGroup; ++i) x[i] = allowed >> i & 1 ? x[i] : -INFINITY;
+    for (int i = 0; i < kGroup; i += kRun) {
+      const uint32_t id = TokenId<kRun>(0, i);
+      const uint32_t bits = __shfl_sync(kAllLanes, mask_word, id / 32) >> id % 32;
+#pragma unroll
+      for (int j = 0; j < kRun; ++j) x[i + j] = bits >> j & 1 ? x[i + j] : -INFINITY;
+    }
   }
 
  private:
+  JD_INLINE uint32_t WordAt(uint32_t index) const {
+    return index < mask_words_ ? __ldg(mask_ + index) : 0;
+  }
+
   template <typename Use>
   JD_INLINE void WithBias(Use use) const {
     if (!has_bias()) return;
@@ -270,10 +298,10 @@ class Reader {
 
   const T* values_;
   const void* bias_;
-  const uint8_t* mask_;
+  const uint32_t* mask_;
   uint32_t width_;
   bool bias_is_f32_;
-  uint32_t mask_bytes_;
+  uint32_t mask_words_;
 };
 
 }  // namespace jaxdecode::selection

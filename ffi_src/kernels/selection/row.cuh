@@ -38,7 +38,7 @@ struct Units {
     const uint32_t end = min(tile + unit_tiles, tiles);
 #pragma unroll 1
     do {
-      use(tile);
+      use(tile, tile + 1 == end);
     } while (++tile < end);
   }
 };
@@ -48,39 +48,53 @@ struct Units {
 // A group's values as the scan changes them.
 enum class Stage { kRaw, kBiased, kMasked };
 
-// Reads the row once, calling observe(stage, group, largest, sum) at each stage of each group. What
-// `observe` adds to `sum` counts toward TotalMass. Returns this thread's best value, keyed by the
-// first tile that holds it. This starts the team, whose next step must be to Reduce.
-template <typename T, typename Observe>
-JD_INLINE MaxKey Scan(const RowView& view, Observe observe) {
-  Shared& shared = GetShared();
-  team::Start();
-  if (threadIdx.x == 0) shared.row.view = view;
-  const Reader<T> reader(view);
-  const detail::Units units(view);
-  MaxKey best;
-  units.ForSlots([&](int slot) {
-    float top = -INFINITY;
-    Normaliser sum;
-    units.ForTiles(slot, [&](uint32_t tile) {
-      const uint32_t allowed = reader.Allowed(tile);
-      Group x;
-      reader.Load(tile, x);
-      float largest = Largest(x);
-      observe(Stage::kRaw, x, largest, sum);
-      if (reader.has_bias()) reader.AddBias(tile, x), largest = Largest(x);
-      observe(Stage::kBiased, x, largest, sum);
-      if (reader.has_mask()) reader.Ban(allowed, x), largest = Largest(x);
-      observe(Stage::kMasked, x, largest, sum);
-      top = MaxOrNan(top, largest);
-      best.Merge({MakeKey(largest, tile)});
+// The one pass over a row. It starts the team and the first loads, so construct it first of all.
+template <typename T>
+class Scan {
+ public:
+  JD_INLINE explicit Scan(const RowView& view) : reader_(view), units_(view) {
+    if (units_.first < units_.tiles) reader_.Fetch(units_.first, next_);
+    team::Start();
+    if (threadIdx.x == 0) GetShared().row.view = view;
+  }
+
+  // Calls observe(stage, group, largest, sum) at each stage of each group. What `observe` adds to
+  // `sum` counts toward TotalMass. Returns this thread's best value, keyed by the first tile that
+  // holds it. The team's next step must be to Reduce.
+  template <typename Observe>
+  JD_INLINE MaxKey Run(Observe observe) {
+    MaxKey best;
+    units_.ForSlots([&](int slot) {
+      float top = -INFINITY;
+      Normaliser sum;
+      units_.ForTiles(slot, [&](uint32_t tile, bool last) {
+        Group x;
+        reader_.Unpack(tile, next_, x);
+        const uint32_t mask_word = next_.mask_word;
+        const uint32_t following = last ? units_.FirstTile(slot + 1) : tile + 1;
+        if (following < units_.tiles) reader_.Fetch(following, next_);
+
+        float largest = Largest(x);
+        observe(Stage::kRaw, x, largest, sum);
+        if (reader_.has_bias()) reader_.AddBias(tile, x), largest = Largest(x);
+        observe(Stage::kBiased, x, largest, sum);
+        if (reader_.has_mask()) reader_.Ban(mask_word, x), largest = Largest(x);
+        observe(Stage::kMasked, x, largest, sum);
+        top = MaxOrNan(top, largest);
+        best.Merge({MakeKey(largest, tile)});
+      });
+      GetShared().row.maxima[units_.Summary(slot)] = top;
+      GetShared().sums[units_.Summary(slot)] = {sum.top, sum.sum};
     });
-    shared.row.maxima[units.Summary(slot)] = top;
-    shared.sums[units.Summary(slot)] = {sum.top, sum.sum};
-  });
-  team::Join();
-  return best;
-}
+    team::Join();
+    return best;
+  }
+
+ private:
+  Reader<T> reader_;
+  detail::Units units_;
+  typename Reader<T>::Fetched next_;
+};
 
 // Each group was summed in a fixed order and the rest is integer, so any team gets this result.
 JD_INLINE Weight TotalMass(const Masses& masses) {
@@ -95,12 +109,16 @@ JD_INLINE Weight TotalMass(const Masses& masses) {
 
 // A warp's: the id of the best token, from the team's merged result of Scan.
 template <typename T>
-JD_STEP uint32_t BestId(MaxKey best) {
+JD_INLINE uint32_t BestId(MaxKey best) {
   const Reader<T> reader(ScannedRow());
   const uint32_t tile = IdOf(best.key);
   const float top = ValueOf(best.key);
-  const uint32_t hits =
-      reader.Allowed(tile) & reader.Passing(tile, [&](float x) { return x == top; });
+  const uint32_t allowed = reader.Allowed(tile);
+  uint32_t hits = 0;
+  reader.ForEach(tile, [&](int i, float value) {
+    if (value == top) hits |= 1u << i;
+  });
+  hits &= allowed;
   const uint32_t first = TokenId<Reader<T>::kVectorRun>(tile, __ffs(hits) - 1);
   return __reduce_min_sync(kAllLanes, hits ? first : ~0u);
 }
@@ -141,29 +159,52 @@ struct Tokens {
   // Calls visit(key, value) for each token in the range, on the thread that scanned it.
   template <typename Visitor>
   JD_INLINE void Visit(Range range, Visitor visit) const {
+    const Reader<T> reader(ScannedRow());
+    const uint32_t width = size();
+    const float lo = ValueOf(range.lo), hi = ValueOf(range.hi);
+    ForGroups(range.lo, [&](uint32_t tile) {
+      const uint32_t allowed = reader.Allowed(tile);
+      uint32_t hits = 0;
+      reader.ForEach(tile, [&](int i, float x) {
+        if (!(score(x) < lo) && !(score(x) > hi)) hits |= 1u << i;
+      });
+#pragma unroll 1
+      for (hits &= allowed; hits; hits &= hits - 1) {
+        const uint32_t id = TokenId<Reader<T>::kVectorRun>(tile, __ffs(hits) - 1);
+        if (id >= width) break;
+        const float value = score(reader.Biased(id));
+        const Key key = MakeKey(value, id);
+        if (range.Holds(key)) visit(key, value);
+      }
+    });
+  }
+
+  // Calls visit(value) for each token from the finite `lo` up. It is inlined for every element of a
+  // group, so this suits light work on many tokens.
+  template <typename Visitor>
+  JD_INLINE void VisitValues(float lo, Visitor visit) const {
+    const Reader<T> reader(ScannedRow());
+    ForGroups(LowestKey(lo), [&](uint32_t tile) {
+      const uint32_t allowed = reader.Allowed(tile);
+      reader.ForEach(tile, [&](int i, float x) {
+        if (score(x) >= lo && allowed >> i & 1) visit(score(x));
+      });
+    });
+  }
+
+  // Calls use(tile) for each of this thread's groups that may hold a key from `lo` up.
+  template <typename Use>
+  JD_INLINE void ForGroups(Key lo, Use use) const {
     const detail::Units units(ScannedRow());
     uint32_t slots = 0;
     units.ForSlots([&](int slot) {
       const float top = score(GetShared().row.maxima[units.Summary(slot)]);
-      slots |= (MakeKey(top, units.FirstTile(slot) * kTile) >= range.lo) << slot;
+      slots |= (MakeKey(top, units.FirstTile(slot) * kTile) >= lo) << slot;
     });
-
     // Each lane takes its own next hit, so a warp waits for memory as few times as it can.
+#pragma unroll 1
     for (; slots; slots &= slots - 1) {
-      units.ForTiles(__ffs(slots) - 1, [&](uint32_t tile) {
-        const Reader<T> reader(ScannedRow());
-        const uint32_t width = size();
-        const float lo = ValueOf(range.lo), hi = ValueOf(range.hi);
-        uint32_t hits = reader.Allowed(tile);
-        hits &= reader.Passing(tile, [&](float x) { return !(score(x) < lo) && !(score(x) > hi); });
-        for (; hits; hits &= hits - 1) {
-          const uint32_t id = TokenId<Reader<T>::kVectorRun>(tile, __ffs(hits) - 1);
-          if (id >= width) break;
-          const float value = score(reader.Biased(id));
-          const Key key = MakeKey(value, id);
-          if (range.Holds(key)) visit(key, value);
-        }
-      });
+      units.ForTiles(__ffs(slots) - 1, [&](uint32_t tile, bool) { use(tile); });
     }
   }
 };
@@ -178,7 +219,7 @@ JD_INLINE void WriteRow(float* out, uint32_t size, Result result) {
     Group x;
     reader.template Load<1>(tile, x);
     reader.template AddBias<1>(tile, x);
-    if (reader.has_mask()) reader.Ban(reader.template Allowed<1>(tile), x);
+    if (reader.has_mask()) reader.template Ban<1>(reader.MaskWord(tile), x);
     const uint32_t first = TokenId<1>(tile, 0);
     const int32_t left = size - first;
 #pragma unroll

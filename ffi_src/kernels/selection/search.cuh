@@ -20,10 +20,9 @@ JD_INLINE Bracket Narrow(Source source, Weigh weigh, Range range, float span, We
                          Enough enough) {
 #pragma unroll 1
   for (Weight ahead = 0;; span = 0) {
-    Bracket bracket = NarrowOnce(source, weigh, range, span, target - ahead);
+    Bracket bracket = NarrowExactly(source, weigh, range, span, target - ahead);
     range = bracket.range, ahead = bracket.ahead += ahead;
     if (bracket.inside == 0 || range.lo == range.hi || enough(bracket)) return bracket;
-    team::Sync();
   }
 }
 
@@ -31,26 +30,11 @@ struct One {
   JD_INLINE Weight operator()(float) const { return 1; }
 };
 
-// Brings the blocks' lists together in the first, if they fit. Returns their total length.
-inline JD_STEP uint32_t JoinLists() {
-  ListStorage& list = GetShared().search.list;
-  team::Sync();
-  const uint32_t mine = Lane() < team::Size() ? team::Read(&list.count, Lane()) : 0;
-  const uint32_t total = __reduce_add_sync(kAllLanes, mine);
-  if (team::Leads() && total <= kListCapacity) {
-    // Each block's keys are fetched by warps of their own, so that all are in flight together.
-    const int sharers = team::Size() == 1 ? kWarps : kWarps / kMaxTeam;
-    const int peer = team::Size() == 1 ? 0 : Warp() / (kWarps / kMaxTeam);
-    const uint32_t count = __shfl_sync(kAllLanes, mine, peer);
-    Key* to = list.gathered + __reduce_add_sync(kAllLanes, Lane() < peer ? mine : 0);
-#pragma unroll 2
-    for (uint32_t i = threadIdx.x - peer * sharers * kLanes; i < count; i += sharers * kLanes) {
-      to[i] = team::Read(&list.found[i], peer);
-    }
-  }
-  team::Sync();
-  return total;
-}
+// The team's lists, and this block's place among them.
+struct Lists {
+  uint32_t count, own, offset;
+  Weight ahead;
+};
 
 }  // namespace detail
 
@@ -64,7 +48,7 @@ JD_INLINE Bracket FindByCount(Source source, Range range, uint32_t target, uint3
 // Brackets the key at which the mass reaches `target`, with few enough inside to Gather.
 template <typename Source>
 JD_INLINE Bracket FindByMass(Source source, Range range, Weight target, const Masses& masses) {
-  const float span = masses.top() - ValueOf(range.lo);
+  const float span = ValueOf(range.hi) - ValueOf(range.lo);
   return detail::Narrow(source, masses, range, span, target, [&](const Bracket& bracket) {
     // No token inside is lighter than this, give or take a rounding.
     const Weight lightest = masses(ValueOf(bracket.range.lo));
@@ -72,29 +56,41 @@ JD_INLINE Bracket FindByMass(Source source, Range range, Weight target, const Ma
   });
 }
 
-// A sink takes tokens one at a time, on any thread.
-struct Discard {
-  JD_INLINE void operator()(Key, float) const {}
-};
-
-template <typename Sink>
 struct Gathered {
   uint32_t count;  // may be more than a list holds, and nothing is listed then
-  Sink sink;
+  Weight ahead;
 };
 
-// Lists the keys in `range` for SortGathered, and gives `sink` those above it, up to `top`.
-template <typename Source, typename Sink = Discard>
-JD_STEP Gathered<Sink> Gather(Source source, Range range, Key top = 0, Sink sink = {}) {
+// Lists the keys in `range` for SortGathered. Those above it, up to `top`, go to weigh(key, value),
+// whose results are added up.
+template <typename Source, typename Weigh>
+JD_INLINE Gathered Gather(Source source, Range range, Key top, Weigh weigh) {
   ListStorage& list = GetShared().search.list;
+  Key* found = team::Size() == 1 ? list.gathered : list.found;
   if (threadIdx.x == 0) list.count = 0;
   __syncthreads();
+  Sum ahead;
   source.Visit({range.lo, max(range.hi, top)}, [&](Key key, float value) {
-    if (key > range.hi) return sink(key, value);
-    const uint32_t slot = atomicAdd(reinterpret_cast<uint32_t*>(&list.count), 1);
-    if (slot < kListCapacity) list.found[slot] = key;
+    if (top != 0 && key > range.hi) {
+      ahead.weight += weigh(key, value);
+    } else if (const uint32_t slot = atomicAdd(&list.count, 1); slot < kListCapacity) {
+      found[slot] = key;
+    }
   });
-  return {detail::JoinLists(), sink};
+
+  const auto add_up = [&](Sum own) {
+    const auto peer = team::Exchange(Gathered{list.count, own.weight});
+    const uint32_t count = __reduce_add_sync(kAllLanes, peer.count);
+    const uint32_t offset = __reduce_add_sync(kAllLanes, Lane() < cluster::Rank() ? peer.count : 0);
+    return detail::Lists{count, list.count, offset,
+                         top == 0 ? 0 : Sum{peer.ahead}.AcrossWarp().weight};
+  };
+  const detail::Lists all =
+      top == 0 ? team::ByFirstWarp([&] { return add_up({}); }) : team::WithMerged(ahead, add_up);
+  if (team::Size() > 1 && all.count <= kListCapacity) {
+    team::Deliver(found, all.own, list.gathered + all.offset, all.count);
+  }
+  return {all.count, all.ahead};
 }
 
 // Calls emit(keys, count, first_rank) in the first block with the best `k` keys in order, in one
@@ -102,13 +98,16 @@ JD_STEP Gathered<Sink> Gather(Source source, Range range, Key top = 0, Sink sink
 template <typename Source, typename Emit>
 JD_INLINE uint32_t ForBest(Source source, uint32_t k, Range range, Emit emit) {
   if (source.size() > max(k, kDirectSort)) {
-    range.lo = FindByCount(source.bounds(), range, k, max(k / 4, kDirectSort / 2)).range.lo;
+    const Key guess =
+        k <= kMaxGuess ? GuessByCount(source.bounds(), range, k, 2 * k + 2 * kDirectSort) : 0;
+    range.lo = guess ? guess
+                     : FindByCount(source.bounds(), range, k, max(k / 4, kDirectSort / 2)).range.lo;
   }
   uint32_t done = 0;
   Key lo = range.lo;
 #pragma unroll 1
   while (true) {
-    const uint32_t count = Gather(source, {lo, range.hi}).count;
+    const uint32_t count = Gather(source, {lo, range.hi}, 0, [](Key, float) { return 0; }).count;
     if (count > kListCapacity) {
       const uint32_t wanted = min(k - done, kMaxBatch);
       lo = FindByCount(source, range, wanted, kListCapacity - wanted).range.lo;

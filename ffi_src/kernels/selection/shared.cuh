@@ -1,29 +1,31 @@
-// The shared memory of every selection kernel: about 61 KB, at any vocabulary size.
+// The shared memory of every selection kernel: about 70 KB, at any vocabulary size.
 #pragma once
 
 #include "kernels/selection/reader.cuh"
 
 namespace jaxdecode::selection {
 
+constexpr int kMessageWords = 3;
+constexpr int kSummaries = CeilDiv(kMaxUnits, kWarps) * kThreads;
+
 struct TeamStorage {
-  uint4 from_warps[kWarps];
-  uint4 result;
+  Word from_warps[kWarps][kMessageWords];
+  Word result[kMessageWords];
+  Weight warp_sums[kWarps];
   // Used in turn, since a peer may send its next message before this block has read the last.
-  uint4 from_blocks[2][kMaxTeam];
-  cluster::Mailbox mailboxes[2];
-  uint32_t exchanges;
+  Word inboxes[2][kMaxTeam * kLanes];
+  cluster::Mailbox mailboxes[2], delivery;
+  uint32_t exchanges, deliveries;
 };
 
 struct RowStorage {
   RowView view;
-  float maxima[kMaxUnits * kLanes];
+  float maxima[kSummaries];
 };
 
-struct HistogramStorage {
+union HistogramStorage {
   Weight bins[kBins];
-  Weight segments[kBins / kLanes];
-  Weight ahead, inside;
-  int bin;
+  uint4 counts[kLanes];
 };
 
 struct SortStorage {
@@ -34,17 +36,20 @@ struct SortStorage {
 struct ListStorage {
   Key found[kListCapacity];     // by this block
   Key gathered[kListCapacity];  // from the whole team, in its first block
-  Weight count;
+  uint32_t count;
 };
 
 struct Shared {
   TeamStorage team;
   RowStorage row;
   union {
-    float2 sums[kMaxUnits * kLanes];  // from a row's scan until its total mass is taken
+    float2 sums[kSummaries];  // from a row's scan until its total mass is taken
     struct {
       HistogramStorage histogram;
-      ListStorage list;
+      union {
+        ListStorage list;
+        uint4 copies[kBins * kBinCopies / 4];
+      };
       SortStorage sort;
     } search;
   };

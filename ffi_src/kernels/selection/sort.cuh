@@ -18,7 +18,8 @@ JD_INLINE int CountAhead(Key key, const Key* keys, int first, int end, int step)
 }
 
 JD_INLINE void RankPairs(const Key* keys, int count, Key* sorted) {
-  constexpr int kSharers = kThreads / kDirectSort;
+  constexpr int kSharers = kThreads >= 4 * kDirectSort ? 4 : 2;
+  static_assert(kThreads >= 2 * kDirectSort);
   const int i = threadIdx.x / kSharers, part = threadIdx.x % kSharers;
   const Key key = i < count ? keys[i] : 0;
   int rank = CountAhead(key, keys, part, i < count ? count : 0, kSharers);
@@ -39,7 +40,7 @@ JD_INLINE int BucketOf(Key key, int buckets) {
   return bucket;
 }
 
-inline JD_STEP void SortLong(int count) {
+inline JD_RARE void SortLong(int count) {
   auto& [splitters, starts] = GetShared().search.sort;
   Key *keys = GetShared().search.list.gathered, *spare = GetShared().search.list.found;
   const int buckets = count > kListCapacity / 4 ? kDirectSort : kDirectSort / 4;
@@ -48,7 +49,7 @@ inline JD_STEP void SortLong(int count) {
   __syncthreads();
   RankPairs(spare, buckets - 1, splitters);
 
-  constexpr int kEach = kListCapacity / kThreads;
+  constexpr int kEach = CeilDiv(kListCapacity, kThreads);
   int bucket[kEach], slot[kEach];
 #pragma unroll
   for (int j = 0; j < kEach; ++j) {

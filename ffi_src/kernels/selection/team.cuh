@@ -1,5 +1,8 @@
 // The blocks that work on one row: a cluster, or a single block where there are no clusters.
 // Every thread of the team must make the same calls, except those that say they are a block's.
+//
+// Blocks only ever send to each other, and wait only for what they are sent. So none reads
+// another's memory, and each may leave as soon as it is done.
 #pragma once
 
 #include <cstring>
@@ -20,8 +23,10 @@ JD_INLINE void Start() {
   if (Size() == 1) return;
   if (threadIdx.x == 0) {
     TeamStorage& storage = GetShared().team;
-    storage.exchanges = 0;
+    storage.exchanges = storage.deliveries = 0;
     for (auto& box : storage.mailboxes) cluster::Open(&box);
+    cluster::Open(&storage.delivery);
+    cluster::PublishMailboxes();
   }
   cluster::Arrive();
 }
@@ -30,85 +35,143 @@ JD_INLINE void Join() {
   if (Size() > 1) cluster::Wait();
 }
 
-// What `local` holds in another block.
-JD_INLINE Weight Read(const Weight* local, int rank) {
-  return Size() == 1 ? *local : cluster::Read(local, rank);
-}
-
 namespace detail {
 
-template <typename T>
-JD_INLINE uint4 Encode(T value) {
-  static_assert(sizeof(T) <= sizeof(uint4));
-  uint4 slot = {};
-  memcpy(&slot, &value, sizeof(T));
-  return slot;
+// A warp's: waits until `bytes` have come to `box`, for the `round`-th time.
+JD_INLINE void Await(cluster::Mailbox* box, uint32_t bytes, uint32_t round) {
+  if (Lane() == 0) cluster::Expect(box, bytes);
+  cluster::Receive(box, round % 2);
+}
+
+// A warp's: the counter's value, which it then raises.
+JD_INLINE uint32_t Next(uint32_t* counter) {
+  return __shfl_sync(kAllLanes, Lane() == 0 ? (*counter)++ : 0, 0);
 }
 
 template <typename T>
-JD_INLINE T Decode(uint4 slot) {
-  T value;
-  memcpy(static_cast<void*>(&value), &slot, sizeof(T));
-  return value;
-}
+struct Words {
+  static constexpr int kCount = CeilDiv(sizeof(T), sizeof(Word));
+  static_assert(kCount <= kMessageWords);
+  Word words[kCount] = {};
 
-template <typename T>
-JD_INLINE T MergeSlots(const uint4* slots, int count) {
-  return (Lane() < count ? Decode<T>(slots[Lane()]) : T{}).AcrossWarp();
-}
-
-// A warp's: sends a message to every block, and returns those of all.
-JD_INLINE const uint4* Exchange(uint4 message) {
-  TeamStorage& storage = GetShared().team;
-  const uint32_t exchanges = storage.exchanges, turn = exchanges % 2;
-  cluster::Mailbox* box = &storage.mailboxes[turn];
-  __syncwarp();
-  if (Lane() == 0) storage.exchanges = exchanges + 1, cluster::Expect(box, Size() * sizeof(uint4));
-  if (Lane() < Size()) {
-    cluster::Send(message, &storage.from_blocks[turn][cluster::Rank()], box, Lane());
+  JD_INLINE static void Store(T value, Word* slot) {
+    Words all;
+    memcpy(all.words, &value, sizeof(T));
+    for (int i = 0; i < kCount; ++i) slot[i] = all.words[i];
   }
-  cluster::Receive(box, exchanges / 2 % 2);
-  return storage.from_blocks[turn];
-}
+
+  JD_INLINE static T Load(const Word* slot) {
+    Words all;
+    for (int i = 0; i < kCount; ++i) all.words[i] = slot[i];
+    T value;
+    memcpy(static_cast<void*>(&value), all.words, sizeof(T));
+    return value;
+  }
+};
 
 }  // namespace detail
 
-JD_INLINE void Sync() {
-  __syncthreads();
-  if (Size() == 1) return;
-  if (Warp() == 0) detail::Exchange({});
+// The first warp's: sends `value` to every block. Lane r gets block r's, and the other lanes T{}.
+template <typename T>
+JD_INLINE T Exchange(T value) {
+  if (Size() == 1) return Lane() == 0 ? value : T{};
+  using Words = detail::Words<T>;
+  TeamStorage& storage = GetShared().team;
+  const uint32_t exchange = detail::Next(&storage.exchanges), turn = exchange % 2;
+  Word* inbox = storage.inboxes[turn];
+  if (Lane() < Size()) {
+    Words message;
+    Words::Store(value, message.words);
+    for (int i = 0; i < Words::kCount; ++i) {
+      Word* slot = inbox + cluster::Rank() * kMessageWords + i;
+      cluster::Send(message.words[i], slot, &storage.mailboxes[turn], Lane());
+    }
+  }
+  detail::Await(&storage.mailboxes[turn], Size() * sizeof(Words), exchange / 2);
+  return Lane() < Size() ? Words::Load(inbox + Lane() * kMessageWords) : T{};
+}
+
+// The first warp's: each lane's word, summed over the same lane of every block.
+JD_INLINE Word SumByLane(Word word) {
+  if (Size() == 1) return word;
+  TeamStorage& storage = GetShared().team;
+  const uint32_t exchange = detail::Next(&storage.exchanges), turn = exchange % 2;
+  Word* inbox = storage.inboxes[turn] + Lane();
+#pragma unroll 4
+  for (int rank = 0; rank < Size(); ++rank) {
+    cluster::Send(word, inbox + cluster::Rank() * kLanes, &storage.mailboxes[turn], rank);
+  }
+  detail::Await(&storage.mailboxes[turn], Size() * kLanes * sizeof(Word), exchange / 2);
+  Word sum = 0;
+#pragma unroll 4
+  for (int rank = 0; rank < Size(); ++rank) sum += inbox[rank * kLanes];
+  return sum;
+}
+
+// Copies this block's `count` words to `to` in the first block, which waits for `total` in all.
+JD_INLINE void Deliver(const Word* from, uint32_t count, Word* to, uint32_t total) {
+  TeamStorage& storage = GetShared().team;
+#pragma unroll 1
+  for (uint32_t i = threadIdx.x; i < count; i += kThreads) {
+    cluster::Send(from[i], to + i, &storage.delivery, 0);
+  }
+  if (!Leads()) return;
+  if (Warp() == 0) {
+    detail::Await(&storage.delivery, total * sizeof(Word), detail::Next(&storage.deliveries));
+  }
   __syncthreads();
 }
 
-enum class Scope { kTeam, kBlock };
-
-// Merges every thread's value, and is a barrier too.
-template <typename T>
-JD_STEP T Reduce(T value, Scope scope = Scope::kTeam) {
-  TeamStorage& storage = GetShared().team;
-  value = value.AcrossWarp();
-  if (Lane() == 0) storage.from_warps[threadIdx.x / kLanes] = detail::Encode(value);
+// A block's: once all threads have come, the first warp calls `work` and all get its result.
+template <typename Work>
+JD_INLINE auto ByFirstWarp(Work work) {
+  using Words = detail::Words<decltype(work())>;
+  Word* slot = GetShared().team.result;
   __syncthreads();
   if (Warp() == 0) {
-    value = detail::MergeSlots<T>(storage.from_warps, kWarps);
-    if (Size() > 1 && scope == Scope::kTeam) {
-      value = detail::MergeSlots<T>(detail::Exchange(detail::Encode(value)), Size());
-    }
-    if (Lane() == 0) storage.result = detail::Encode(value);
+    const auto result = work();
+    if (Lane() == 0) Words::Store(result, slot);
   }
   __syncthreads();
-  return detail::Decode<T>(storage.result);
+  return Words::Load(slot);
+}
+
+// A block's: ByFirstWarp, where `work` takes the merge of every thread's value.
+template <typename T, typename Work>
+JD_INLINE auto WithMerged(T value, Work work) {
+  auto& slots = GetShared().team.from_warps;
+  value = value.AcrossWarp();
+  if (Lane() == 0) detail::Words<T>::Store(value, slots[threadIdx.x / kLanes]);
+  return ByFirstWarp([&] {
+    return work((Lane() < kWarps ? detail::Words<T>::Load(slots[Lane()]) : T{}).AcrossWarp());
+  });
+}
+
+template <typename T>
+JD_INLINE T BlockReduce(T value) {
+  return WithMerged(value, [](T merged) { return merged; });
+}
+
+// Merges every thread's value.
+template <typename T>
+JD_INLINE T Reduce(T value) {
+  return WithMerged(value,
+                    [](T merged) { return Size() == 1 ? merged : Exchange(merged).AcrossWarp(); });
 }
 
 // A block's: the sum over the threads before this one, and over all.
 JD_INLINE Weight BlockExclusiveSum(Weight weight, Weight* total) {
-  uint4* slots = GetShared().team.from_warps;
+  Weight* sums = GetShared().team.warp_sums;
   const Weight through = WarpInclusiveSum(weight);
-  if (Lane() == kLanes - 1) slots[threadIdx.x / kLanes] = detail::Encode(Sum{through});
+  if (Lane() == kLanes - 1) sums[threadIdx.x / kLanes] = through;
   __syncthreads();
-  *total = detail::MergeSlots<Sum>(slots, kWarps).weight;
-  const Weight before = detail::MergeSlots<Sum>(slots, threadIdx.x / kLanes).weight;
-  __syncthreads();
+  Weight before = 0;
+  *total = 0;
+#pragma unroll
+  for (int warp = 0; warp < kWarps; ++warp) {
+    if (warp == threadIdx.x / kLanes) before = *total;
+    *total += sums[warp];
+  }
   return before + through - weight;
 }
 

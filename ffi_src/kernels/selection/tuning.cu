@@ -22,6 +22,7 @@ cudaError_t Measure(const void* kernel, size_t shared_bytes, Capacity* capacity)
   *capacity = {};
   // Code built for an older card has no cluster instructions, even when a newer card runs it.
   if (attributes.ptxVersion < 90 || !DeviceAttribute(cudaDevAttrClusterLaunch)) return cudaSuccess;
+  status = cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1);
   for (unsigned size = 2; size <= kMaxTeam && status == cudaSuccess; ++size) {
     status =
         WithConfig({dim3(1, size), kThreads, shared_bytes, size}, nullptr, [&](const auto& config) {

@@ -11,20 +11,23 @@
 namespace jaxdecode::selection {
 
 constexpr int kLanes = 32;
-constexpr int kThreads = 512;
+constexpr int kThreads = 256;
 constexpr int kWarps = kThreads / kLanes;
-constexpr int kBlocksPerSm = 2;  // so 64 registers a thread
-constexpr int kMaxTeam = 8;      // the largest portable cluster
+constexpr int kBlocksPerSm = 2;
+constexpr int kMaxTeam = 16;
 
 constexpr int kGroup = 32;              // tokens that a thread loads at once
 constexpr int kTile = kGroup * kLanes;  // tokens that a warp loads at once
 // Summaries a lane keeps across its team. This bounds shared memory at any vocabulary size.
 constexpr int kMaxUnits = 160;
 
-constexpr int kBins = 1024;
+constexpr int kBinBits = 9;
+constexpr int kBins = 1 << kBinBits;
+constexpr int kBinCopies = 16;  // of the rough histogram
 constexpr int kListCapacity = 2048;
 constexpr int kMaxBatch = kListCapacity * 3 / 4;  // ranks settled by one list, with room for ties
 constexpr int kDirectSort = 128;                  // keys that are sorted by comparing every pair
+constexpr int kMaxGuess = 256;  // the largest k that a coarse histogram bounds well enough
 // The values below the best that a first histogram of counts resolves: real logits' range.
 constexpr float kCountSpan = 31;
 // The draw first settles tokens this many nats from the best. Their score prunes the others.
@@ -40,8 +43,8 @@ constexpr int kMergedKeysPerBlock = 4096;
 cudaError_t PlanTeams(const void* kernel, size_t shared_bytes, int64_t rows, int64_t useful_blocks,
                       LaunchShape* shape);
 
-// A block for every half round of tiles.
-inline int64_t UsefulBlocks(int64_t width) { return CeilDiv<int64_t>(width, kTile * kWarps / 2); }
+// A block for every round of tiles.
+inline int64_t UsefulBlocks(int64_t width) { return CeilDiv<int64_t>(width, kTile * kWarps); }
 
 template <typename Args>
 cudaError_t LaunchTeams(void (*kernel)(Args), size_t shared_bytes, int64_t rows,
