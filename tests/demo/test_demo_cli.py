@@ -1,6 +1,7 @@
 """`python -m jaxdecode.demo`, on a tiny seeded model that writes bytes, and on Pythia."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -26,6 +27,7 @@ from jaxdecode.demo import Model, Tokenizer
 from jaxdecode.demo.__main__ import _Printer, main
 
 RECORDED = json.loads(RECORD.read_text())
+COMMAND = [sys.executable, "-m", "jaxdecode.demo"]
 
 
 @pytest.fixture(scope="module")
@@ -105,12 +107,14 @@ def test_regex_with_beams(demo):
     assert re.fullmatch(pattern + "\n", demo("--regex", pattern, "--beams", 2).out)
 
 
-def test_a_schema_file_saved_on_windows(demo, tmp_path):
+def test_a_schema_file_saved_on_windows_and_an_ascii_terminal(folder, tmp_path):
     pytest.importorskip("outlines_core")
     schema = {"type": "object", "properties": {"é": {"enum": ["ü", "x"]}}, "required": ["é"]}
     path = tmp_path / "schema.json"
     path.write_text(json.dumps(schema, indent=2, ensure_ascii=False), "utf-8-sig", newline="\r\n")
-    assert json.loads(demo("--json-schema", path).out) in ({"é": "ü"}, {"é": "x"})
+    command = [*COMMAND, "--model", folder, "--json-schema", path]
+    text = subprocess.check_output(command, env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert json.loads(text) in ({"é": "ü"}, {"é": "x"})
 
 
 @pytest.mark.parametrize(
@@ -149,7 +153,7 @@ def test_cuda_without_a_gpu_says_so(demo, capsys):
 @pytest.mark.hub
 def test_the_command_streams_transformers_greedy_text(implementation):
     flags = f"--model {PYTHIA} --temperature 0 --max-new-tokens {NEW_TOKENS}".split()
-    command = [sys.executable, "-m", "jaxdecode.demo", PROMPTS[0], *flags]
+    command = [*COMMAND, PROMPTS[0], *flags]
     done = subprocess.run(
         [*command, "--implementation", implementation], capture_output=True, text=True, check=True
     )

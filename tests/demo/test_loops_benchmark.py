@@ -1,17 +1,12 @@
 """The whole-loop benchmark runs, and its baselines decode as jaxdecode does."""
 
 import functools
-import sys
-from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
 
 import jaxdecode as jd
-
-sys.path.append(str(Path(__file__).parents[2]))
-
 from benchmarks import loops, plain_loops
 
 STEPS, EOS = 12, 3
