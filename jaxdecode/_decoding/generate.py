@@ -13,7 +13,7 @@ from jax.experimental import io_callback
 
 from jaxdecode._decoding.arguments import Option, as_pytree
 from jaxdecode._decoding.beam_search import BeamSearch
-from jaxdecode._decoding.placement import vary, varying_axes
+from jaxdecode._decoding.placement import split_like, vary, varying_axes
 from jaxdecode._decoding.results import Generation
 from jaxdecode._decoding.sampler import Sampler
 from jaxdecode._ops.axes import KVCache, batch_axis, leaf_axes
@@ -158,7 +158,8 @@ def _run(
             model_state = _follow_beams(model_state, axes, state, cache_start, strategy)
         result = step_fn(model_state, state.tokens, state.step - 1)
         model_state, logits = _check_result(result, model_state)
-        state = strategy.step(state, logits)
+        # The state is placed as the logits are, and a model's step may differ from its prefill.
+        state = strategy.step(state, split_like(jnp.asarray(logits), state.tokens))
         return _any_running(state), state, model_state
 
     carry = (_any_running(state), state, model_state)

@@ -19,6 +19,18 @@ def vary(x: Array, axes: frozenset[Any]) -> Array:
     return lax.pcast(x, tuple(missing), to="varying") if missing else x
 
 
+def _row_spec(x: Array | None) -> tuple[Any, ...]:
+    return () if x is None else tuple(jax.typeof(x).sharding.spec)[:1]
+
+
+def split_like(x: Array, rows: Array) -> Array:
+    """`x`, with its first axis split over an Explicit mesh as that of `rows` is."""
+    if _row_spec(x) == _row_spec(rows):
+        return x
+    mesh = jax.typeof(rows if any(_row_spec(rows)) else x).sharding.mesh
+    return jax.sharding.reshard(x, NamedSharding(mesh, PartitionSpec(*_row_spec(rows))))
+
+
 def placed_like_rows(function: Callable[..., Any]) -> Callable[..., Any]:
     """For `function(strategy, rows, ..., **static)`, whose results lead with entries or rows.
 
@@ -45,7 +57,7 @@ def placed_like_rows(function: Callable[..., Any]) -> Callable[..., Any]:
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _on_explicit_mesh(function: Callable[..., Any], mesh: Any, static: Any, *args: Any) -> Any:
     function = functools.partial(function, **dict(static))
-    lead = () if args[1] is None else tuple(jax.typeof(args[1]).sharding.spec)[:1]
+    lead = _row_spec(args[1])
     with jax.sharding.use_abstract_mesh(mesh):
         auto = functools.partial(jax.sharding.auto_axes, function, axes=mesh.explicit_axes)
         shapes = jax.eval_shape(auto(out_sharding=PartitionSpec()), *args)

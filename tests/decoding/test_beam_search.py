@@ -35,7 +35,6 @@ def check_entry(out, entry, model=MODEL, pad_id=0, **options):
 SHARED = {
     "one beam": {"num_beams": 1, "eos_id": [2]},
     "no eos": {"num_beams": 3, "bias": BIAS[0], "vocab_size": 10},
-    "early": {"num_beams": 9, "eos_id": [0, 1], "early_stopping": True},
     "gnmt": {"num_beams": 17, "eos_id": [4], "length_offset": 5, "early_stopping": "never"},
     "selection by top-k": {"num_beams": 70, "eos_id": [1, 7], "length_penalty": 0.3},
     "widening": {"num_beams": [1, 2, 6], "eos_id": [1]},

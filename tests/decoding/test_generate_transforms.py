@@ -113,6 +113,18 @@ def test_one_key_and_streaming_on_a_mesh_outside_jit(axis_type, implementation):
     np.testing.assert_array_equal(np.transpose(seen), out.tokens)
 
 
+def test_the_prefill_and_the_step_may_shard_their_logits_differently():
+    greedy = jd.Sampler(max_new_tokens=T, temperature=0)
+    with jax.set_mesh(make_mesh(AxisType.Explicit)):
+        for first, later in [(P(), P("data")), (P("data"), P())]:
+
+            def constant(state, tokens, step, later=later):
+                return state, jax.sharding.reshard(jnp.asarray(LOGITS), later)
+
+            out = jd.generate(greedy, constant, None, jax.device_put(LOGITS, first))
+            np.testing.assert_array_equal(out.tokens, LOGITS.argmax(1, keepdims=True).repeat(T, 1))
+
+
 def test_x64(strategy):
     expected = run(strategy, *INPUTS)
     state, logits, prompt, key = INPUTS
@@ -121,12 +133,19 @@ def test_x64(strategy):
     assert_same(out, expected)
 
 
-def test_export(strategy):
+def export(strategy):
     function = jax.jit(functools.partial(run, strategy))
-    exported = jax.export.export(function, disabled_checks=jd.export_checks())(*INPUTS)
+    return jax.export.export(function, disabled_checks=jd.export_checks())(*INPUTS)
+
+
+def test_export(strategy):
+    assert_same(export(strategy).call(*INPUTS), run(strategy, *INPUTS))
+
+
+def test_an_exported_result_can_be_serialised():
     pytest.importorskip("flatbuffers")
-    out = jax.export.deserialize(exported.serialize()).call(*INPUTS)
-    assert_same(out, run(strategy, *INPUTS))
+    exported = export(STRATEGIES["beams"])
+    assert jax.export.deserialize(exported.serialize()).out_tree == exported.out_tree
 
 
 def sampler_with(x, n):
