@@ -5,6 +5,7 @@
 // therefore needs no logarithm unless its tail is small enough to win, and no hash if no tail is.
 #pragma once
 
+#include "kernels/selection/reader.cuh"
 #include "kernels/selection/tempering.cuh"
 
 namespace jaxdecode::selection {
@@ -32,12 +33,18 @@ struct Noise {
 
   JD_INLINE float SmallestTail() const { return fine ? 0x1p-65f : 0x1p-23f; }
 
-  JD_INLINE float Tail(uint32_t id) const {
-    const unsigned long long index = counter + id;
-    const uint2 x =
-        Threefry(key, {static_cast<uint32_t>(index >> 32), static_cast<uint32_t>(index)});
-    if (!fine) return 2 - __uint_as_float((x.x ^ x.y) >> 9 | 0x3f800000u);
-    const float tail = (__uint2float_rn(x.x) + (__uint2float_rn(x.y) + 0.5f) * 0x1p-32f) * 0x1p-32f;
+  JD_INLINE uint2 Hash(uint32_t id) const {
+    const Word index = counter + id;
+    return Threefry(key, {static_cast<uint32_t>(index >> 32), static_cast<uint32_t>(index)});
+  }
+
+  // The tail's first 32 bits, or a little less.
+  JD_INLINE uint32_t Leading(uint2 hash) const { return hash.x ^ (fine ? 0 : ~hash.y); }
+
+  JD_INLINE float Tail(uint2 hash) const {
+    if (!fine) return 2 - __uint_as_float((hash.x ^ hash.y) >> 9 | 0x3f800000u);
+    const float tail =
+        (__uint2float_rn(hash.x) + (__uint2float_rn(hash.y) + 0.5f) * 0x1p-32f) * 0x1p-32f;
     return fminf(tail, 1 - 0x1p-24f);
   }
 
@@ -46,45 +53,68 @@ struct Noise {
   }
 };
 
-// One thread's share of a draw: a sink for kept tokens.
+// One thread's share of a draw.
 class Draw {
  public:
-  using Result = Both<MaxKey, Sum>;  // the best score with its token, and the mass offered
-
   JD_INLINE Draw(const Noise& noise, const Masses& masses, float temperature)
-      : noise_(noise), masses_(masses), temperature_(temperature) {}
-
-  JD_INLINE void operator()(Key key, float value) {
-    const uint32_t id = IdOf(key);
-    const float ratio = masses_.Ratio(value), winning_tail = ratio * reach_;
-    result_.second.weight += masses_.FromRatio(ratio);
-    if (winning_tail < noise_.SmallestTail()) return;
-    const float tail = noise_.Tail(id);
-    if (tail > winning_tail) return;
-    Beat({MakeKey(value / temperature_ + noise_.Gumbel(tail), id)});
-  }
-
-  // Takes a score that a kept token is known to have.
-  JD_INLINE void Beat(MaxKey score) {
-    if (score.key <= result_.first.key) return;
-    result_.first = score;
+      : noise_(noise), masses_(masses), temperature_(temperature) {
+    top_score_ = masses.top() / temperature;
     // The slack covers every rounding. Where scores are too large for that, nothing is skipped.
-    const float top = masses_.top() / temperature_, slack = 1e-3f + fabsf(top) * 0x1p-20f;
-    reach_ = slack < 1 ? Exp2((top - ValueOf(score.key) + slack) * kLog2E) : INFINITY;
+    slack_ = fabsf(top_score_) < 0x1p19f ? 1e-3f + fabsf(top_score_) * 0x1p-20f : INFINITY;
   }
 
-  // No token below this value can win.
+  // The best score so far, with its token.
+  JD_INLINE MaxKey best() const { return best_; }
+
+  // From here on, skips tokens that cannot reach `score`.
+  JD_INLINE void Demand(float score) {
+    reach_ = slack_ < 1 ? fminf(reach_, Exp2((top_score_ - score + slack_) * kLog2E)) : INFINITY;
+  }
+
+  // A score that the winner among tokens of this mass reaches in all but one draw of 1600.
+  JD_INLINE float LikelyScore(Weight mass) const {
+    return top_score_ + __logf(masses_.ToRatio(mass)) - 2;
+  }
+
+  // No token below this value can reach what is demanded.
   JD_INLINE float Hopeless() const { return masses_.ValueAt(noise_.SmallestTail() / reach_); }
 
-  JD_INLINE const Masses& masses() const { return masses_; }
-  JD_INLINE Result result() const { return result_; }
+  JD_INLINE void Offer(uint32_t id, float value) {
+    const float tail = noise_.Tail(noise_.Hash(id));
+    if (tail > masses_.Ratio(value) * reach_) return;
+    const float score = value / temperature_ + noise_.Gumbel(tail);
+    best_.Merge({MakeKey(score, id)});
+    Demand(score);
+  }
+
+  // Of a group's `hits`, those whose noise would be enough for the group's best value. This is
+  // where a wide draw spends its time: it loads nothing, and keeps several hashes in flight.
+  template <int kRun>
+  JD_INLINE uint32_t Sieve(uint32_t tile, uint32_t hits, float top) const {
+    const float winning_tail = masses_.Ratio(top) * reach_;
+    if (!(winning_tail < 0.5f)) return hits;
+    const uint32_t limit = __float2uint_rn(winning_tail * 0x1p32f) + 512;
+    const uint32_t first = TokenId<kRun>(tile, 0);
+    uint32_t passed = 0;
+#pragma unroll 1
+    while (hits) {
+#pragma unroll
+      for (int i = 0; i < kHashesInFlight; ++i) {
+        const uint32_t bit = hits & -hits, element = 31 - __clz(bit);
+        hits -= bit;
+        const uint32_t id = first + element + element / kRun * (kLanes * kRun - kRun);
+        if (noise_.Leading(noise_.Hash(id)) <= limit) passed += bit;
+      }
+    }
+    return passed;
+  }
 
  private:
   Noise noise_;
   Masses masses_;
-  float temperature_;
-  float reach_ = INFINITY;  // the largest tail with which the row's best token would now win
-  Result result_;
+  float temperature_, top_score_, slack_;
+  float reach_ = INFINITY;  // the largest tail with which the row's best token would be enough
+  MaxKey best_;
 };
 
 }  // namespace jaxdecode::selection

@@ -42,10 +42,15 @@ struct Settings {
   }
 };
 
-// How Filter has told its caller which tokens are kept.
+// The tokens that a row keeps.
 struct Kept {
-  enum { kByFirstBlock, kByTeam, kFromFloor } how;
-  Key floor = 0;  // for kFromFloor, which leaves the sink alone: all keys from here up are kept
+  // Either the first block holds them, each thread those from `first` to `end`...
+  bool listed = false;
+  const Key* keys = nullptr;
+  uint32_t first = 0, end = 0;
+  // ...or the whole team knows the last of them, and their mass unless that is zero.
+  Key last = 0;
+  Weight mass = 0;
 };
 
 namespace detail {
@@ -53,92 +58,103 @@ namespace detail {
 // The k-th best key, and the mass down to it.
 template <typename T>
 JD_RARE Both<MaxKey, Sum> CutByCount(uint32_t k, Masses masses) {
-  const Range all = AllowedUpTo(masses.top());
-  Bracket bracket = FindByCount(Tokens<T>{}, all, k, kListCapacity);
-  const bool reached = bracket.inside != 0;
-  if (!reached) bracket.range.hi = all.lo;  // every token is then ahead of an empty list
-
-  const Gathered gathered =
-      Gather(Tokens<T>{}, bracket.range, all.hi, [&](Key, float value) { return masses(value); });
-  MaxKey cut{all.lo};
-  Sum mass{team::Leads() && threadIdx.x == 0 ? gathered.ahead : 0};
-  if (team::Leads() && reached) {
-    const Key* keys = SortGathered(gathered.count);
-    const uint32_t kept = k - bracket.ahead;
-    for (uint32_t i = threadIdx.x; i < kept; i += kThreads) mass.weight += masses(ValueOf(keys[i]));
-    cut.key = keys[kept - 1];
+  Range kept = AllowedUpTo(masses.top());
+  if (const Bracket bracket = FindByCount(Tokens<T>{}, kept, k, kListCapacity); bracket.inside) {
+    const uint32_t count = GatherRarely(Tokens<T>{}, bracket.range);
+    const MaxKey cut{team::Leads() ? SortGathered(count)[k - bracket.ahead - 1] : 0};
+    kept.lo = team::Reduce(cut).key;
   }
-  return team::Reduce(Both<MaxKey, Sum>{cut, mass});
+  Sum mass;
+  Tokens<T>{}.Visit(kept, [&](Key, float value) { mass.weight += masses(value); });
+  return {{kept.lo}, team::Reduce(mass)};
 }
 
 // A block's: applies top-p and min-p to sorted keys with mass `ahead` before them. A `total` of
-// zero means that they are all that top-k kept.
-template <typename Sink>
-JD_INLINE void KeepListed(const Key* keys, uint32_t count, Weight ahead, Weight total,
-                          const Settings& settings, const Masses& masses, Sink& sink) {
+// zero means that they are all that top-k kept. The mass returned is the thread's own share.
+JD_INLINE Kept KeepListed(const Key* keys, uint32_t count, Weight ahead, Weight total,
+                          const Settings& settings, const Masses& masses) {
   const uint32_t each = CeilDiv<uint32_t>(count, kThreads);
-  const uint32_t first = threadIdx.x * each, end = min(first + each, count);
+  Kept kept{true, keys, threadIdx.x * each, threadIdx.x * each};
+  const uint32_t end = min(kept.first + each, count);
   Weight mine = 0, listed;
 #pragma unroll 1
-  for (uint32_t i = first; i < end; ++i) mine += masses(ValueOf(keys[i]));
+  for (uint32_t i = kept.first; i < end; ++i) mine += masses(ValueOf(keys[i]));
   ahead += team::BlockExclusiveSum(mine, &listed);
-  if (first >= end) return;
   const Weight target = settings.Target(total ? total : listed);
   const Key floor = settings.MinPFloor(masses.top());
 #pragma unroll 1
-  for (uint32_t i = first; i < end && ahead < target && keys[i] >= floor; ++i) {
-    sink(keys[i], ValueOf(keys[i]));
-    ahead += masses(ValueOf(keys[i]));
+  for (; kept.end < end && ahead + kept.mass < target && keys[kept.end] >= floor; ++kept.end) {
+    kept.mass += masses(ValueOf(keys[kept.end]));
   }
+  return kept;
+}
+
+// Lists the tokens of `range` that lie near where the mass reaches top-p's share of `total`, and
+// adds up those ahead. A small nucleus is listed whole. `range` becomes what was listed.
+template <typename T>
+JD_INLINE Gathered GatherNucleus(Range& range, Weight total, const Settings& settings,
+                                 const Masses& masses) {
+  const Tokens<T> tokens{};
+  // Tokens lighter than this cannot add up to the share that top-p drops.
+  const float light = __fdividef((1 - settings.top_p) * masses.ToRatio(total), tokens.size());
+  range.lo = max(range.lo, LowestKey(masses.ValueAt(light * 0.99f)));
+  const Range near = NarrowRoughly(tokens, masses, range, settings.top_p, total);
+
+  Sum ahead;
+  range.lo = near.lo;
+  if (total / kSmallNucleus > masses(ValueOf(near.lo)) && near.hi < range.hi) {
+    range.hi = near.hi;
+    tokens.VisitValues(ValueOf(near.hi + 1), [&](float value, bool counts) {
+      ahead.weight += masses.FromRatio(counts ? masses.Ratio(value) : 0);
+    });
+  }
+  Gathered gathered = Gather(tokens, range, ahead);
+  if (gathered.count <= kListCapacity) return gathered;
+
+  const Bracket exact = FindByMass(tokens, range, settings.Target(total) - gathered.ahead, masses);
+  // If even all of them fall short of the target, all are ahead of an empty list.
+  range = exact.inside ? exact.range : Range{range.lo, range.lo - 1};
+  return {exact.inside ? GatherRarely(tokens, range) : 0, gathered.ahead + exact.ahead};
 }
 
 }  // namespace detail
 
-// Gives `sink` each kept token of the scanned row once, on some thread, or else returns a floor.
-template <typename T, typename Sink>
-JD_INLINE Kept Filter(const Settings& settings, const Masses& masses, Sink& sink) {
-  const Tokens<T> tokens{};
+template <typename T>
+JD_INLINE Kept Filter(const Settings& settings, const Masses& masses) {
   Range range = AllowedUpTo(masses.top());
   const uint32_t k = settings.top_k;
-  if (k != 0 && k <= kMaxBatch) {
-    const Key* best = nullptr;
-    const uint32_t count =
-        ForBest(tokens, k, range, [&](const Key* keys, uint32_t, uint32_t) { best = keys; });
-    if (team::Leads()) detail::KeepListed(best, count, 0, 0, settings, masses, sink);
-    return {Kept::kByFirstBlock};
-  }
-
+  const Key* keys = nullptr;
+  Gathered list{};
   Weight total = 0;
-  if (k != 0) {
-    const auto cut = detail::CutByCount<T>(k, masses);
-    range.lo = cut.first.key, total = cut.second.weight;
+  if (k != 0 && k <= kMaxBatch) {
+    const auto remember = [&](const Key* best, uint32_t, uint32_t) { keys = best; };
+    list.count = ForBest(Tokens<T>{}, k, range, remember);
+  } else {
+    if (k != 0) {
+      const auto cut = detail::CutByCount<T>(k, masses);
+      range.lo = cut.first.key, total = cut.second.weight;
+    } else if (settings.top_p < 1) {
+      total = TotalMass(masses);
+    }
+    const Key floor = settings.MinPFloor(masses.top());
+    if (settings.top_p >= 1) {
+      return {false, nullptr, 0, 0, max(range.lo, floor), floor > range.lo ? 0 : total};
+    }
+    range.lo = max(range.lo, floor);
+    list = detail::GatherNucleus<T>(range, total, settings, masses);
+    if (team::Leads()) keys = SortGathered(list.count);
   }
-  range.lo = max(range.lo, settings.MinPFloor(masses.top()));
-  if (settings.top_p >= 1) return {Kept::kFromFloor, range.lo};
-  if (k == 0) total = TotalMass(masses);
 
-  // Tokens lighter than this cannot add up to the share that top-p drops.
-  const float light = __fdividef((1 - settings.top_p) * masses.ToRatio(total), tokens.size());
-  range.lo = max(range.lo, LowestKey(masses.ValueAt(light * 0.99f)));
-  Range listed = NarrowRoughly(tokens, masses, range, settings.top_p, total);
-  Weight ahead = 0;
-  uint32_t count;
-#pragma unroll 1
-  while (true) {
-    const Gathered gathered = Gather(tokens, listed, range.hi, [&](Key key, float value) {
-      return sink(key, value), masses(value);
-    });
-    count = gathered.count, ahead += gathered.ahead;
-    if (count <= kListCapacity) break;
-    // Too many lie near the cut. If even all of them fall short of the target, none is listed.
-    range = listed;
-    const Bracket exact = FindByMass(tokens, range, settings.Target(total) - ahead, masses);
-    listed = exact.inside ? exact.range : Range{range.lo, range.lo - 1};
-  }
+  Kept kept{true};
   if (team::Leads()) {
-    detail::KeepListed(SortGathered(count), count, ahead, total, settings, masses, sink);
+    kept = detail::KeepListed(keys, list.count, list.ahead, total, settings, masses);
   }
-  return {Kept::kByTeam};
+  if (list.ahead == 0) return kept;
+
+  // The highest complement is the lowest key.
+  const MaxKey last{~(kept.first < kept.end ? keys[kept.end - 1] : range.hi + 1)};
+  const auto all = team::Reduce(Both<MaxKey, Sum>{last, {kept.mass}});
+  return {false, nullptr, 0, 0, ~all.first.key, list.ahead + all.second.weight};
 }
 
 }  // namespace jaxdecode::selection

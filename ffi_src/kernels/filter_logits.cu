@@ -6,12 +6,6 @@ namespace {
 
 using namespace selection;
 
-struct LastKept {
-  MaxKey inverted;
-
-  JD_INLINE void operator()(Key key, float) { inverted.Merge({~key}); }
-};
-
 template <typename T>
 __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     FilterLogitsKernel(const FilterLogitsArgs args) {
@@ -33,9 +27,9 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     cut = MakeKey(top, BestId<T>(best));
   } else if (valid) {
     const Masses masses(top, rate, ScannedRow().width);
-    LastKept last;
-    const Kept kept = Filter<T>(settings, masses, last);
-    cut = kept.how == Kept::kFromFloor ? kept.floor : ~team::Reduce(last.inverted).key;
+    const Kept kept = Filter<T>(settings, masses);
+    const MaxKey complement{kept.first < kept.end ? ~kept.keys[kept.end - 1] : 0};
+    cut = kept.listed ? ~team::Reduce(complement).key : kept.last;
     divisor = settings.temperature;
   }
 

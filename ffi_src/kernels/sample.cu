@@ -14,20 +14,36 @@ JD_INLINE Noise NoiseOf(const SampleArgs& args, uint32_t row) {
   return noise;
 }
 
-// Offers the keys from `floor` up. Unless their mass is needed, it skips those that cannot win.
-template <typename T>
-JD_INLINE Draw::Result DrawFrom(Key floor, bool need_mass, Draw draw) {
-  const Masses& masses = draw.masses();
-  const Key head = LowestKey(masses.ValueAt(expf(-kDrawHead)));
-  Range range{max(floor, head), HighestKey(masses.top())};
+using Drawn = Both<MaxKey, Sum>;  // the best score with its token, and the mass drawn from
+
+// The first block's.
+JD_INLINE Drawn DrawFromList(const Kept& kept, Draw draw) {
 #pragma unroll 1
-  while (true) {
-    Tokens<T>{}.Visit(range, [&](Key key, float value) { draw(key, value); });
-    const Draw::Result result = team::Reduce(draw.result());
-    draw.Beat(result.first);
-    if (!need_mass) floor = max(floor, LowestKey(draw.Hopeless()));
-    if (range.lo <= floor) return result;
-    range = {floor, range.lo - 1};
+  for (uint32_t i = kept.first; i < kept.end; ++i) {
+    draw.Offer(IdOf(kept.keys[i]), ValueOf(kept.keys[i]));
+  }
+  return team::BlockReduce(Drawn{draw.best(), {kept.mass}});
+}
+
+// A known mass tells what the winner will likely score, which rules out most tokens unseen. If no
+// token reaches that score after all, the draw is made again without the guess.
+template <typename T>
+JD_INLINE Drawn DrawFromRow(const Kept& kept, const Masses& masses, const Draw& fresh) {
+#pragma unroll 1
+  for (float demanded = kept.mass ? fresh.LikelyScore(kept.mass) : -INFINITY;;
+       demanded = -INFINITY) {
+    Draw draw = fresh;
+    draw.Demand(demanded);
+    Sum mass;
+    Tokens<T>{}.Visit(
+        {max(kept.last, LowestKey(draw.Hopeless())), HighestKey(masses.top())},
+        [&](Key key, float value) { mass.weight += masses(value), draw.Offer(IdOf(key), value); },
+        [&](uint32_t tile, uint32_t hits, float top) {
+          return kept.mass ? draw.Sieve<Reader<T>::kVectorRun>(tile, hits, top) : hits;
+        });
+    const Drawn drawn = team::Reduce(Drawn{draw.best(), mass});
+    if (!kept.mass) return drawn;
+    if (drawn.first.key >= LowestKey(demanded)) return {drawn.first, {kept.mass}};
   }
 }
 
@@ -55,18 +71,12 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm) SampleKernel(const Sam
     if (team::Leads() && Warp() == 0) token = BestId<T>(scan.first);
   } else if (valid) {
     const Masses masses(top, rate, ScannedRow().width);
-    Draw draw(noise, masses, settings.temperature);
-    const Kept kept = Filter<T>(settings, masses, draw);
-
-    Draw::Result result;
-    if (kept.how == Kept::kFromFloor) {
-      result = DrawFrom<T>(kept.floor, !settings.KeepsAll(), draw);
-      if (settings.KeepsAll()) result.second.weight = TotalMass(masses);
-    } else if (kept.how == Kept::kByTeam) {
-      result = team::Reduce(draw.result());
-    } else if (team::Leads()) {
-      result = team::BlockReduce(draw.result());
-    }
+    Kept kept = Filter<T>(settings, masses);
+    if (settings.KeepsAll()) kept.mass = TotalMass(masses);
+    if (kept.listed && !team::Leads()) return;
+    const Draw draw(noise, masses, settings.temperature);
+    const Drawn result =
+        kept.listed ? DrawFromList(kept, draw) : DrawFromRow<T>(kept, masses, draw);
     if (writes) {
       token = IdOf(result.first.key);
       logprob = (Reader<T>(ScannedRow()).Biased(token) - top) / settings.temperature -

@@ -55,8 +55,9 @@ class Bins {
 // Where a search stands: the running weight reaches the target within `range`.
 struct Bracket {
   Range range;
-  Weight ahead = 0;   // the weight above the range
-  Weight inside = 0;  // zero if the target is out of reach; the range is then as it was given
+  Weight ahead = 0;  // the weight above the range
+  // Zero if the target is out of reach. The range is then as given, and its weight counts as ahead.
+  Weight inside = 0;
 };
 
 namespace detail {
@@ -74,7 +75,7 @@ JD_INLINE int FirstLane(bool holds) { return __ffs(__ballot_sync(kAllLanes, hold
 
 struct Crossing {
   int first, last;       // the bins that reach the two targets, or kBins if none does
-  Weight ahead, inside;  // of the first
+  Weight ahead, inside;  // of the first; with no such bin, all the weight is ahead
 };
 
 // The first warp's: where the team's histograms reach `low`, and where at the latest `high`.
@@ -88,7 +89,7 @@ JD_INLINE Crossing Cross(Weight low, Weight high) {
   own = team::SumByLane(own);
   Weight through = WarpInclusiveSum(own);
   const int segment = FirstLane(through >= low), last_segment = FirstLane(through >= high);
-  if (segment < 0) return {kBins, kBins};
+  if (segment < 0) return {kBins, kBins, __shfl_sync(kAllLanes, through, kLanes - 1)};
 
   const int start = segment * kSegment;
   const Weight before = __shfl_sync(kAllLanes, through - own, segment);
@@ -122,7 +123,7 @@ JD_RARE Bracket NarrowExactly(Source source, Weigh weigh, Range range, float spa
   detail::AddToBin(bin, run);
 
   const auto found = team::ByFirstWarp([&] { return detail::Cross(target, target); });
-  if (found.first == kBins) return {range};
+  if (found.first == kBins) return {range, found.ahead};
   range = bins.RangeOf(found.first, found.first);
   // Where all values are equal, their extent lets the next step go straight to the ids.
   extent = team::Reduce(extent);
@@ -147,7 +148,8 @@ JD_INLINE Range NarrowRoughly(Source source, const Masses& masses, Range range, 
   constexpr float kTotal = 0x1p31f;
   const float unit = kTotal / masses.ToRatio(total);
   uint32_t* copy = reinterpret_cast<uint32_t*>(search.copies) + threadIdx.x % kBinCopies;
-  source.VisitValues(ValueOf(range.lo), [&](float value) {
+  source.VisitValues(ValueOf(range.lo), [&](float value, bool counts) {
+    value = counts ? value : -INFINITY;  // which weighs nothing
     atomicAdd(copy + bins.IndexOf(value) * kBinCopies, __float2uint_rn(masses.Ratio(value) * unit));
   });
   __syncthreads();

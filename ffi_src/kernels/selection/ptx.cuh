@@ -24,6 +24,8 @@ JD_INLINE float MaxOrNan(float a, float b) {
   return a;
 }
 
+JD_INLINE void PrefetchToL1(const void* address) { asm("prefetch.global.L1 [%0];" ::"l"(address)); }
+
 using Word = unsigned long long;
 
 // A cluster is a column of the grid. A mailbox is a barrier in shared memory that counts the bytes

@@ -13,7 +13,7 @@ namespace jaxdecode::selection {
 using Group = float[kGroup];
 
 template <int kRun>
-JD_INLINE uint32_t TokenId(uint32_t tile, int element) {
+JD_INLINE uint32_t TokenId(uint32_t tile, uint32_t element) {
   return tile * kTile + element / kRun * (kLanes * kRun) + Lane() * kRun + element % kRun;
 }
 
@@ -227,6 +227,13 @@ class Reader {
       }
       detail::ReadEach<kRun>(bias, width_, tile, 0.0f, [&](int i, float v) { x[i] += v; });
     });
+  }
+
+  JD_INLINE void Prefetch(uint32_t tile) const {
+#pragma unroll
+    for (int i = 0; i < kGroup; i += kVectorRun) {
+      if (const uint32_t id = TokenId<kVectorRun>(tile, i); id < width_) PrefetchToL1(values_ + id);
+    }
   }
 
   // Calls take(element, value) with the group's biased values, which are -inf beyond the row.

@@ -159,17 +159,23 @@ struct Tokens {
   // Calls visit(key, value) for each token in the range, on the thread that scanned it.
   template <typename Visitor>
   JD_INLINE void Visit(Range range, Visitor visit) const {
+    Visit(range, visit, [](uint32_t, uint32_t hits, float) { return hits; });
+  }
+
+  // The same for those left by sieve(tile, hits, top), which has a bit for each token of a group.
+  template <typename Visitor, typename Sieve>
+  JD_INLINE void Visit(Range range, Visitor visit, Sieve sieve) const {
     const Reader<T> reader(ScannedRow());
     const uint32_t width = size();
     const float lo = ValueOf(range.lo), hi = ValueOf(range.hi);
-    ForGroups(range.lo, [&](uint32_t tile) {
+    ForGroups(range.lo, [&](uint32_t tile, float top) {
       const uint32_t allowed = reader.Allowed(tile);
       uint32_t hits = 0;
       reader.ForEach(tile, [&](int i, float x) {
         if (!(score(x) < lo) && !(score(x) > hi)) hits |= 1u << i;
       });
 #pragma unroll 1
-      for (hits &= allowed; hits; hits &= hits - 1) {
+      for (hits = sieve(tile, hits & allowed, top); hits; hits &= hits - 1) {
         const uint32_t id = TokenId<Reader<T>::kVectorRun>(tile, __ffs(hits) - 1);
         if (id >= width) break;
         const float value = score(reader.Biased(id));
@@ -179,20 +185,19 @@ struct Tokens {
     });
   }
 
-  // Calls visit(value) for each token from the finite `lo` up. It is inlined for every element of a
-  // group, so this suits light work on many tokens.
+  // Calls visit(value, counts) for whole groups, where `counts` marks the tokens from the finite
+  // `lo` up. With no branch for each token, this suits light work on many of them.
   template <typename Visitor>
   JD_INLINE void VisitValues(float lo, Visitor visit) const {
     const Reader<T> reader(ScannedRow());
-    ForGroups(LowestKey(lo), [&](uint32_t tile) {
+    ForGroups(LowestKey(lo), [&](uint32_t tile, float) {
       const uint32_t allowed = reader.Allowed(tile);
-      reader.ForEach(tile, [&](int i, float x) {
-        if (score(x) >= lo && allowed >> i & 1) visit(score(x));
-      });
+      reader.ForEach(
+          tile, [&](int i, float x) { visit(score(x), (score(x) >= lo) & (allowed >> i & 1)); });
     });
   }
 
-  // Calls use(tile) for each of this thread's groups that may hold a key from `lo` up.
+  // Calls use(tile, top) for each of this thread's groups that may hold a key from `lo` up.
   template <typename Use>
   JD_INLINE void ForGroups(Key lo, Use use) const {
     const detail::Units units(ScannedRow());
@@ -204,7 +209,12 @@ struct Tokens {
     // Each lane takes its own next hit, so a warp waits for memory as few times as it can.
 #pragma unroll 1
     for (; slots; slots &= slots - 1) {
-      units.ForTiles(__ffs(slots) - 1, [&](uint32_t tile, bool) { use(tile); });
+      if (const uint32_t later = slots & (slots - 1)) {
+        Reader<T>(ScannedRow()).Prefetch(units.FirstTile(__ffs(later) - 1));
+      }
+      const int slot = __ffs(slots) - 1;
+      const float top = score(GetShared().row.maxima[units.Summary(slot)]);
+      units.ForTiles(slot, [&](uint32_t tile, bool) { use(tile, top); });
     }
   }
 };

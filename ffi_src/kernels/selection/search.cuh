@@ -61,21 +61,16 @@ struct Gathered {
   Weight ahead;
 };
 
-// Lists the keys in `range` for SortGathered. Those above it, up to `top`, go to weigh(key, value),
-// whose results are added up.
-template <typename Source, typename Weigh>
-JD_INLINE Gathered Gather(Source source, Range range, Key top, Weigh weigh) {
+// Lists the keys in `range` for SortGathered. A Sum given as `ahead` is added up on the way.
+template <typename Source, typename Ahead = std::nullptr_t>
+JD_INLINE Gathered Gather(Source source, Range range, Ahead ahead = {}) {
+  constexpr bool kSums = std::is_same_v<Ahead, Sum>;
   ListStorage& list = GetShared().search.list;
   Key* found = team::Size() == 1 ? list.gathered : list.found;
   if (threadIdx.x == 0) list.count = 0;
   __syncthreads();
-  Sum ahead;
-  source.Visit({range.lo, max(range.hi, top)}, [&](Key key, float value) {
-    if (top != 0 && key > range.hi) {
-      ahead.weight += weigh(key, value);
-    } else if (const uint32_t slot = atomicAdd(&list.count, 1); slot < kListCapacity) {
-      found[slot] = key;
-    }
+  source.Visit(range, [&](Key key, float) {
+    if (const uint32_t slot = atomicAdd(&list.count, 1); slot < kListCapacity) found[slot] = key;
   });
 
   const auto add_up = [&](Sum own) {
@@ -83,14 +78,23 @@ JD_INLINE Gathered Gather(Source source, Range range, Key top, Weigh weigh) {
     const uint32_t count = __reduce_add_sync(kAllLanes, peer.count);
     const uint32_t offset = __reduce_add_sync(kAllLanes, Lane() < cluster::Rank() ? peer.count : 0);
     return detail::Lists{count, list.count, offset,
-                         top == 0 ? 0 : Sum{peer.ahead}.AcrossWarp().weight};
+                         kSums ? Sum{peer.ahead}.AcrossWarp().weight : 0};
   };
-  const detail::Lists all =
-      top == 0 ? team::ByFirstWarp([&] { return add_up({}); }) : team::WithMerged(ahead, add_up);
+  detail::Lists all;
+  if constexpr (kSums) {
+    all = team::WithMerged(ahead, add_up);
+  } else {
+    all = team::ByFirstWarp([&] { return add_up({}); });
+  }
   if (team::Size() > 1 && all.count <= kListCapacity) {
     team::Deliver(found, all.own, list.gathered + all.offset, all.count);
   }
   return {all.count, all.ahead};
+}
+
+template <typename Source>
+JD_RARE uint32_t GatherRarely(Source source, Range range) {
+  return Gather(source, range).count;
 }
 
 // Calls emit(keys, count, first_rank) in the first block with the best `k` keys in order, in one
@@ -107,7 +111,7 @@ JD_INLINE uint32_t ForBest(Source source, uint32_t k, Range range, Emit emit) {
   Key lo = range.lo;
 #pragma unroll 1
   while (true) {
-    const uint32_t count = Gather(source, {lo, range.hi}, 0, [](Key, float) { return 0; }).count;
+    const uint32_t count = Gather(source, {lo, range.hi}).count;
     if (count > kListCapacity) {
       const uint32_t wanted = min(k - done, kMaxBatch);
       lo = FindByCount(source, range, wanted, kListCapacity - wanted).range.lo;

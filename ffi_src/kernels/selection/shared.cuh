@@ -31,6 +31,7 @@ union HistogramStorage {
 struct SortStorage {
   Key splitters[kDirectSort];
   uint32_t starts[kDirectSort + 1];
+  uint8_t buckets[kListCapacity];
 };
 
 struct ListStorage {

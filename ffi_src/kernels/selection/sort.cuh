@@ -7,77 +7,80 @@
 #include "kernels/selection/shared.cuh"
 
 namespace jaxdecode::selection {
-
 namespace detail {
 
 JD_INLINE int CountAhead(Key key, const Key* keys, int first, int end, int step) {
   int ahead = 0;
-#pragma unroll 4
+#pragma unroll 8
   for (int i = first; i < end; i += step) ahead += keys[i] > key;
   return ahead;
 }
 
 JD_INLINE void RankPairs(const Key* keys, int count, Key* sorted) {
-  constexpr int kSharers = kThreads >= 4 * kDirectSort ? 4 : 2;
-  static_assert(kThreads >= 2 * kDirectSort);
-  const int i = threadIdx.x / kSharers, part = threadIdx.x % kSharers;
+  static_assert(kThreads == 2 * kDirectSort);
+  const int i = threadIdx.x / 2, half = threadIdx.x % 2;
   const Key key = i < count ? keys[i] : 0;
-  int rank = CountAhead(key, keys, part, i < count ? count : 0, kSharers);
-#pragma unroll
-  for (int offset = 1; offset < kSharers; offset *= 2) {
-    rank += __shfl_xor_sync(kAllLanes, rank, offset);
-  }
-  if (i < count && part == 0) sorted[rank] = key;
+  int rank = CountAhead(key, keys, half, i < count ? count : 0, 2);
+  rank += __shfl_xor_sync(kAllLanes, rank, 1);
+  if (i < count && half == 0) sorted[rank] = key;
   __syncthreads();
-}
-
-JD_INLINE int BucketOf(Key key, int buckets) {
-  const Key* splitters = GetShared().search.sort.splitters;
-  int bucket = 0;
-  for (int step = buckets / 2; step; step /= 2) {
-    if (splitters[bucket + step - 1] > key) bucket += step;
-  }
-  return bucket;
 }
 
 inline JD_RARE void SortLong(int count) {
-  auto& [splitters, starts] = GetShared().search.sort;
+  constexpr int kBuckets = kDirectSort, kEach = kListCapacity / kThreads;
+  auto& [splitters, starts, buckets] = GetShared().search.sort;
   Key *keys = GetShared().search.list.gathered, *spare = GetShared().search.list.found;
-  const int buckets = count > kListCapacity / 4 ? kDirectSort : kDirectSort / 4;
-  if (threadIdx.x < buckets - 1) spare[threadIdx.x] = keys[threadIdx.x * count / (buckets - 1)];
-  if (threadIdx.x <= kDirectSort) starts[threadIdx.x] = 0;
-  __syncthreads();
-  RankPairs(spare, buckets - 1, splitters);
 
-  constexpr int kEach = CeilDiv(kListCapacity, kThreads);
-  int bucket[kEach], slot[kEach];
+  // One key from each stretch of the list, at an irregular place: the list's order has periods.
+  const uint32_t samples = min(kBuckets - 1, count / 8), t = threadIdx.x;
+  if (t < samples) {
+    spare[t] = keys[t * count / samples + __umulhi(t * t * 0x9e3779b9u, count / samples)];
+  }
+  if (t < kBuckets) splitters[t] = 0;
+  if (t <= kBuckets) starts[t] = 0;
+  __syncthreads();
+  RankPairs(spare, samples, splitters);
+
+  Key own[kEach];
+  int bucket[kEach] = {}, slot[kEach];
+#pragma unroll
+  for (int j = 0; j < kEach; ++j) own[j] = j * kThreads + t < count ? keys[j * kThreads + t] : 0;
+#pragma unroll
+  for (int step = kBuckets / 2; step; step /= 2) {
+#pragma unroll
+    for (int j = 0; j < kEach; ++j)
+      bucket[j] += splitters[bucket[j] + step - 1] > own[j] ? step : 0;
+  }
 #pragma unroll
   for (int j = 0; j < kEach; ++j) {
-    const int i = j * kThreads + threadIdx.x;
-    if (i >= count) break;
-    bucket[j] = BucketOf(keys[i], buckets);
-    slot[j] = atomicAdd(&starts[bucket[j] + 1], 1);
+    if (own[j]) slot[j] = atomicAdd(&starts[bucket[j] + 1], 1);
   }
   __syncthreads();
   if (Warp() == 0) {
-    uint32_t before = 0;
-    for (int b = 1 + Lane(); b <= buckets; b += kLanes) {
-      const uint32_t through = before + WarpInclusiveSum(starts[b]);
-      starts[b] = through;
-      before = __shfl_sync(kAllLanes, through, kLanes - 1);
-    }
+    constexpr int kPerLane = kBuckets / kLanes;
+    uint32_t* sizes = starts + 1 + Lane() * kPerLane;
+    uint32_t through[kPerLane], sum = 0;
+    for (int i = 0; i < kPerLane; ++i) through[i] = sum += sizes[i];
+    const uint32_t before = WarpInclusiveSum(sum) - sum;
+    for (int i = 0; i < kPerLane; ++i) sizes[i] = before + through[i];
   }
   __syncthreads();
 #pragma unroll
   for (int j = 0; j < kEach; ++j) {
-    const int i = j * kThreads + threadIdx.x;
-    if (i < count) spare[starts[bucket[j]] + slot[j]] = keys[i];
+    if (!own[j]) continue;
+    const int to = starts[bucket[j]] + slot[j];
+    spare[to] = own[j], buckets[to] = bucket[j];
   }
   __syncthreads();
-  for (int i = threadIdx.x; i < count; i += kThreads) {
-    const Key key = spare[i];
-    const int b = BucketOf(key, buckets), first = starts[b];
-    keys[first + CountAhead(key, spare, first, starts[b + 1], 1)] = key;
+
+  // A warp ranks 32 neighbours against all their buckets, so its lanes read the same keys.
+#pragma unroll 1
+  for (int from = Warp() * kLanes; from < count; from += kThreads) {
+    const int first = starts[buckets[from]],
+              end = starts[buckets[min(from + kLanes, count) - 1] + 1];
+    const Key key = spare[min(from + Lane(), count - 1)];
+    const int rank = first + CountAhead(key, spare, first, end, 1);
+    if (from + Lane() < count) keys[rank] = key;
   }
   __syncthreads();
 }

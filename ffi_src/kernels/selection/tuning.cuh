@@ -30,8 +30,9 @@ constexpr int kDirectSort = 128;                  // keys that are sorted by com
 constexpr int kMaxGuess = 256;  // the largest k that a coarse histogram bounds well enough
 // The values below the best that a first histogram of counts resolves: real logits' range.
 constexpr float kCountSpan = 31;
-// The draw first settles tokens this many nats from the best. Their score prunes the others.
-constexpr float kDrawHead = 3.5f;
+// A nucleus that is sure to have no more tokens than this is listed whole.
+constexpr int kSmallNucleus = 1024;
+constexpr int kHashesInFlight = 4;
 
 // Past this many keys an entry, each beam lists only its best few, and is asked again if need be.
 constexpr int64_t kMaxMergedKeys = 65536;
