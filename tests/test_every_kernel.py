@@ -1,0 +1,169 @@
+"""Launches every CUDA kernel on each of its main paths, for compute-sanitizer to watch.
+
+The sanitizers are up to a thousand times slower than a plain run, so the calls are few and small.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import oracle
+import pytest
+from copies.copy_helpers import assert_same, both_ways, noise
+from selection.inputs import check_sample, varied_rows
+
+import jaxdecode as jd
+from jaxdecode import runtime
+
+pytestmark = pytest.mark.gpu
+CUDA = {"implementation": "cuda"}
+
+# Several blocks share a wide row and one takes a narrow row. Odd widths misalign all but the first.
+WIDE, NARROW = 20001, 3001
+PEAKED, BROAD, NOISE, EQUAL, TIED, SPARSE = 0, 1, 3, 6, 7, 10
+
+# The kind of row, then temperature, top_k, top_p and min_p.
+PATHS = [
+    (PEAKED, 0.8, 50, 0.95, 0),
+    (BROAD, 1, 1000, 1, 0.001),
+    (BROAD, 1, 2000, 0.9, 0),
+    (NOISE, 1, 2500, 1, 0),
+    (PEAKED, 1, 0, 0.9, 0),
+    (NOISE, 1, 0, 0.95, 0),
+    (BROAD, 1, 0, 1, 0.05),
+    (BROAD, 0.7, 0, 1, 0),
+    (TIED, 0, 0, 1, 0),
+    (EQUAL, 1, 50, 1, 0),
+    (EQUAL, 1, 0, 0.8, 0),
+    (SPARSE, 1, 200, 1, 0),
+]
+
+
+def check_paths(paths, vocab, dtype, **options):
+    kinds, *settings = map(np.array, zip(*paths, strict=True))
+    options = dict(zip(("temperature", "top_k", "top_p", "min_p"), settings, strict=True)) | options
+    return check_sample(varied_rows(vocab, dtype)[kinds], "cuda", **options)
+
+
+@pytest.mark.parametrize("first", range(0, len(PATHS), 2))
+def test_sample_and_filter_by_several_blocks(first):
+    check_paths(PATHS[first : first + 2], WIDE, jnp.bfloat16)
+
+
+def test_sample_and_filter_by_one_block():
+    min_p = jnp.asarray(np.float32([path[-1] for path in PATHS] + [np.nan]))
+    got = check_paths([*PATHS, PATHS[0]], NARROW, np.float32, min_p=min_p)
+    assert got.valid.tolist() == [True] * len(PATHS) + [False]
+
+
+def test_sample_and_filter_with_bias_mask_and_padding():
+    bias, bitmask = noise((WIDE,), np.float16) / 20, noise((3, WIDE // 32 - 3))
+    options = {"bias": bias, "bitmask": bitmask, "vocab_size": np.array([WIDE, 9000, WIDE - 7])}
+    check_paths([PATHS[0], PATHS[4], PATHS[7]], WIDE, np.float16, **options)
+
+
+def test_sample_with_fine_noise_and_a_key_for_each_row():
+    logits, keys = varied_rows(NARROW, np.float32)[:2], noise((2, 2), np.uint32)
+    token = np.asarray(jd.sample(keys, logits, top_k=[3, 0], mode="high", **CUDA).token)
+    assert token[0] in oracle.rank(logits[0])[:3] and 0 <= token[1] < NARROW
+
+
+@pytest.mark.parametrize(("vocab", "k"), [(WIDE, 50), (WIDE, 3000), (NARROW, 3000)])
+def test_top_k(vocab, k):
+    x = varied_rows(vocab, jnp.bfloat16)[[BROAD, EQUAL]]
+    indices = oracle.rank(x)[:, :k].astype(np.int32)
+    assert_same(jd.top_k(x, k, **CUDA), (np.take_along_axis(x, indices, -1), indices))
+
+
+@pytest.mark.parametrize(("vocab", "log"), [(WIDE, True), (NARROW, False)])
+def test_softmax(vocab, log):
+    logits = varied_rows(vocab, np.float16)[[BROAD, PEAKED, NOISE]]
+    options = {"bias": noise((vocab,), np.float32) / 20, "vocab_size": vocab - 7}
+    settings = {"temperature": [1, 0, 1], "finished": [False, False, True], "eos_id": 2}
+    got = jd.softmax(logits, log=log, **options, **settings, **CUDA)
+    x, ids = oracle.adjust(logits, **options), np.arange(vocab)
+    expected = [np.exp(oracle.log_softmax(x[0])), ids == x[1].argmax(), ids == 2]
+    np.testing.assert_allclose(np.exp(got) if log else got, expected, rtol=2e-5)
+
+
+def check_beams(logits, scores, count, **options):
+    got = jax.device_get(jd.beam_candidates(logits, scores, count, **options, **CUDA))
+    totals = oracle.beam_totals(logits, scores, **options)
+    np.testing.assert_allclose(got.score, -np.sort(-totals.ravel())[:count], rtol=1e-6, atol=1e-5)
+    np.testing.assert_allclose(got.score, totals[got.parent, got.token], rtol=1e-6, atol=1e-5)
+
+
+def test_beam_candidates_of_a_few_wide_rows():
+    logits = varied_rows(WIDE, jnp.bfloat16)[[BROAD, PEAKED, NOISE]]
+    options = {"bias": noise((WIDE,), np.float32) / 20, "bitmask": noise((3, WIDE // 32 + 1))}
+    check_beams(logits, np.float32([0, -1, -np.inf]), 6, vocab_size=WIDE - 7, **options)
+
+
+def test_beam_candidates_that_need_a_second_round():
+    """Three beams lead, so each has more of the best candidates than it listed at first."""
+    scores = np.where(np.arange(70) < 3, 0, -15).astype(np.float32)
+    check_beams(noise((70, 1000), np.float32) / 20, scores, 1000)
+
+
+@pytest.mark.parametrize(("dtype", "indices"), [(jnp.bfloat16, None), (np.float32, [0, 2])])
+def test_apply_bitmask(dtype, indices):
+    logits, bitmask = noise((3, NARROW), dtype), noise((3, NARROW // 32 - 3))
+    bitmask[:, :8], bitmask[:, 8:16] = 0, -1
+    allowed = oracle.unpack(bitmask, NARROW)
+    allowed[1] |= indices is not None
+    got = both_ways(lambda x: jd.apply_bitmask(x, bitmask, indices=indices, **CUDA), logits)
+    assert_same(got, np.where(allowed, logits, np.array(-np.inf, dtype)))
+
+
+def test_apply_penalties():
+    logits, generated = np.round(noise((2, 301), np.float32)), noise((2, 1100)) % 200 - 2
+    options = {"prompt": [300, 7], "repetition": 2, "presence": 1, "frequency": 0.5}
+    got = both_ways(lambda x: jd.apply_penalties(x, generated, **options, **CUDA), logits)
+    counts = (generated[..., None] == np.arange(301)).sum(1)
+    seen = (counts > 0) | np.isin(np.arange(301), options["prompt"])
+    scaled = np.where(seen, np.where(logits > 0, logits / 2, logits * 2), logits)
+    np.testing.assert_array_equal(got, scaled - (counts > 0) - counts / 2)
+
+
+@pytest.mark.parametrize("beams", [3, 130])
+def test_reorder_beams(beams):
+    """One leaf for each width of access, and one with time ahead of its rows."""
+    parents = np.roll(np.arange(beams), 1)
+    leaves = [noise((beams, 5, size), np.int8) for size in (48, 8, 4, 2, 3)]
+    tree, axes = (leaves, noise((5, beams, 2))), (jd.KVCache(0, 1), jd.KVCache(1, 0))
+    options = {"axes": axes, "start": 1, "stop": 4, **CUDA}
+    got = both_ways(lambda tree: jd.reorder_beams(tree, parents[None], **options), tree)
+    for leaf in [*leaves, tree[1].swapaxes(0, 1)]:
+        leaf[:, 1:4] = leaf[parents, 1:4]
+    assert_same(got, tree)
+
+
+def test_masks():
+    tokens, lengths = noise((3, NARROW)) % 3, np.array([0, 1500, 2900])
+    mask = runtime.attention_mask(tokens, 0, **CUDA)
+    assert_same(mask, tokens != 0)
+    extended = np.pad(tokens != 0, [(0, 0), (0, 1)], constant_values=True)
+    assert_same(runtime.extend_attention_mask(mask, **CUDA), extended)
+    expected = np.arange(NARROW) >= 2900 - lengths[:, None]
+    assert_same(runtime.token_mask(lengths, 2900, NARROW, "left", **CUDA), expected)
+
+
+def test_tiling():
+    x = noise((4, NARROW), np.float16)
+    assert_same(runtime.tile_beams(x, 9, **CUDA), np.repeat(x, 9, 0))
+    scattered = np.ones((8, NARROW + 6), np.float16)
+    scattered[::2, :NARROW] = x
+    assert_same(runtime.scatter_beams(x, 2, row_size=NARROW + 6, fill=1, **CUDA), scattered)
+    got = both_ways(lambda x: runtime.broadcast_first_beam(x, 2, **CUDA), x)
+    assert_same(got, x[[0, 0, 2, 2]])
+
+
+@pytest.mark.parametrize("time_major", [False, True])
+def test_layout(time_major):
+    tokens, offsets = noise((100,)), [0, 70, 70, 100]
+    expected = np.zeros((3, 2, 75), np.int32)
+    expected[0, :, :70], expected[2, :, 40:70] = tokens[:70], tokens[70:]
+    options = {"max_length": 75, "pad_id": 0, "num_beams": 2, "time_major": time_major, **CUDA}
+    got = runtime.layout_packed_prompts(
+        tokens, offsets, max_input_length=70, side="left", **options
+    )
+    assert_same(got, expected.transpose(2, 0, 1) if time_major else expected)
