@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxdecode as jd
+from benchmarks import peers
 from benchmarks.timing import call_us, carry_us
 from jaxdecode import runtime
 
@@ -21,7 +22,7 @@ Row = dict[str, Any]
 VOCAB = 151936
 BEAMS = 4
 # Entries and their width. The large width is odd, so its rows are unaligned.
-SMALL, LARGE = (8, 512), (4096, 8191)
+SMALL, LARGE = (8, 512), (16384, 8191)
 CACHE_LEAVES, CACHE_SHAPE = 24, (32, 1024, 8, 128)
 
 
@@ -103,6 +104,8 @@ def _logits(rng: np.random.Generator) -> Iterator[Row]:
             "apply_bitmask", case, jd.apply_bitmask, narrow, mask, moved=moved, carry=True
         )
         generated = rng.integers(0, VOCAB, (batch, 1024), np.int32)
+        if (us := peers.xgrammar_us(narrow, mask)) is not None:
+            yield {"op": "apply_bitmask", "case": case, "contender": "XGrammar", "us": us}
         case, moved = f"batch {batch}, 1024 tokens", narrow.nbytes + logits.nbytes
         yield from _compare("apply_penalties", case, penalise, narrow, generated, moved=moved)
 

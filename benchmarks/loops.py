@@ -18,7 +18,7 @@ import numpy as np
 from jax import Array
 
 import jaxdecode as jd
-from benchmarks import plain_loops, timing
+from benchmarks import plain_jax, plain_loops, timing
 from jaxdecode.demo import Cache, Model
 
 TEMPERATURE, TOP_P, EOS_ID = 0.8, 0.95, 1
@@ -174,11 +174,11 @@ def _fastest_draws(pool: ThreadPoolExecutor, cases: list[_Case]) -> list[Any]:
     """Plain JAX's faster form of top-p for each sampling case."""
     forms = [
         functools.partial(form, temperature=TEMPERATURE, p=TOP_P)
-        for form in (plain_loops.top_p_by_sort, plain_loops.top_p_by_bisection)
+        for form in (plain_jax.top_p_by_sort, plain_jax.top_p_by_bisection)
     ]
     logits = {i: case.inputs(0)[0] for i, case in enumerate(cases) if not case.beams}
     jobs = {
-        (i, form): pool.submit(timing.compile_calls, form, x, calls=16, unroll=1)
+        (i, form): pool.submit(timing.Loop, form, x, calls=16, unroll=1)
         for i, x in logits.items()
         for form in forms
     }

@@ -4,7 +4,6 @@ Both stop early once every row has ended, and call the model no more often than 
 Neither records per-token log-probabilities, which `generate` does.
 """
 
-import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,41 +11,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from benchmarks.plain_jax import beam_candidates, take
+
 StepFn = Callable[[Any, Array, Array], tuple[Any, Array]]
-
-# Where JAX has the option, giving up the order of ties lets it select instead of sorting the row.
-_ANY_ORDER = {"is_stable": False} if "is_stable" in inspect.signature(lax.top_k).parameters else {}
-
-
-def top_p_by_sort(key: Array, logits: Array, temperature: float, p: float) -> Array:
-    """Sorts in the logits' own dtype, which is cheaper, to find the least logit that is kept."""
-    scaled, falling = (
-        x.astype(jnp.float32) / temperature for x in (logits, jnp.sort(logits)[:, ::-1])
-    )
-    probs = jax.nn.softmax(falling)
-    least = falling.min(1, keepdims=True, where=probs.cumsum(1) - probs < p, initial=jnp.inf)
-    return jax.random.categorical(key, jnp.where(scaled >= least, scaled, -jnp.inf))
-
-
-def top_p_by_bisection(key: Array, logits: Array, temperature: float, p: float) -> Array:
-    """Finds the least probability that is kept one bit at a time, with no sort."""
-    scaled = logits.astype(jnp.float32) / temperature
-    probs = jax.nn.softmax(scaled)
-    ordinal = probs.view(jnp.int32)
-    least = jnp.zeros_like(ordinal[:, :1])
-    for bit in reversed(range(30)):
-        higher = least | 1 << bit
-        least = jnp.where(probs.sum(1, keepdims=True, where=ordinal >= higher) >= p, higher, least)
-    return jax.random.categorical(key, jnp.where(ordinal >= least, scaled, -jnp.inf))
-
-
-def beam_candidates(logits: Array, scores: Array) -> tuple[Array, Array, Array]:
-    """The sums, parents and tokens of the best 2K: first within each beam, then across them."""
-    count = 2 * logits.shape[1]
-    best, tokens = lax.top_k(logits, count, **_ANY_ORDER)
-    sums = best + (scores - jax.nn.logsumexp(logits.astype(jnp.float32), axis=-1))[..., None]
-    sums, index = lax.top_k(sums.reshape(len(sums), -1), count, **_ANY_ORDER)
-    return sums, index // count, _take(tokens.reshape(len(tokens), -1), index)
 
 
 def sample(
@@ -85,7 +52,7 @@ class _Beams(NamedTuple):
 
     def best(self, count: int) -> tuple["_Beams", Array]:
         scores, index = lax.top_k(self.scores, count)
-        return _Beams(_take(self.tokens, index), scores), index
+        return _Beams(take(self.tokens, index), scores), index
 
 
 class _Search(NamedTuple):
@@ -95,15 +62,11 @@ class _Search(NamedTuple):
     done: Array  # [B]
 
 
-def _take(x: Array, index: Array) -> Array:
-    return jax.vmap(lambda rows, i: rows.at[i].get(mode="promise_in_bounds"))(x, index)
-
-
 def _advance(search: _Search, logits: Array, t: Any, eos_id: int) -> _Search:
     """One step by Transformers' rules, with a length penalty of 1."""
     batch, beams, steps = search.live.tokens.shape
     sums, parents, token = beam_candidates(logits.reshape(batch, beams, -1), search.live.scores)
-    tokens = lax.dynamic_update_index_in_dim(_take(search.live.tokens, parents), token, t, axis=2)
+    tokens = lax.dynamic_update_index_in_dim(take(search.live.tokens, parents), token, t, axis=2)
     ends = (token == eos_id) | (t == steps - 1)
 
     joins = (ends & ~search.done[:, None])[:, :beams]
@@ -113,7 +76,7 @@ def _advance(search: _Search, logits: Array, t: Any, eos_id: int) -> _Search:
 
     live, index = _Beams(tokens, jnp.where(ends, -jnp.inf, sums)).best(beams)
     hopeless = live.scores[:, 0] / (t + 1) <= finished.scores[:, -1]
-    return _Search(live, finished, _take(parents, index), search.done | hopeless)
+    return _Search(live, finished, take(parents, index), search.done | hopeless)
 
 
 def beam_search(

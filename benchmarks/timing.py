@@ -27,34 +27,41 @@ def _median_us(run: Callable[[], object], calls: int) -> float:
     return statistics.median(_seconds(run) for _ in range(_REPEATS)) / calls * 1e6
 
 
-def compile_calls(
-    fn: Callable[..., Any], *args: Any, calls: int = 256, unroll: int = UNROLL
-) -> Callable[..., float]:
-    """Compiles a loop of `fn(key, *args)`. The result times it on arguments of the same shapes."""
+class Loop:
+    """A compiled loop of `fn(key, *args)`. Calling it times it, on arguments of the same shapes."""
 
-    def body(_: Any, carry: Any) -> Any:
-        keys, inputs, _ = carry
-        results: list[Any] = []
-        for i in range(unroll):
-            # Without the barrier XLA would merge the calls, or hoist them out of the loop.
-            keys, inputs, results = lax.optimization_barrier((keys, inputs, results))
-            results.append(fn(keys[i], *inputs))
-        return keys, inputs, results
+    def __init__(
+        self, fn: Callable[..., Any], *args: Any, calls: int = 256, unroll: int = UNROLL
+    ) -> None:
+        def body(_: Any, carry: Any) -> Any:
+            keys, inputs, _ = carry
+            results: list[Any] = []
+            for i in range(unroll):
+                # Without the barrier XLA would merge the calls, or hoist them out of the loop.
+                keys, inputs, results = lax.optimization_barrier((keys, inputs, results))
+                results.append(fn(keys[i], *inputs))
+            return keys, inputs, results
 
-    def loop(keys: Any, inputs: Any) -> Any:
-        shapes = jax.eval_shape(fn, keys[0], *inputs)
-        results = [jax.tree.map(jax.numpy.zeros_like, shapes)] * unroll
-        return lax.fori_loop(0, calls // unroll, body, (keys, inputs, results))[2]
+        def loop(keys: Any, inputs: Any) -> Any:
+            shapes = jax.eval_shape(fn, keys[0], *inputs)
+            results = [jax.tree.map(jax.numpy.zeros_like, shapes)] * unroll
+            return lax.fori_loop(0, calls // unroll, body, (keys, inputs, results))[2]
 
-    keys = [jax.random.key(i) for i in range(unroll)]
-    compiled = jax.jit(loop).lower(keys, args).compile()
-    return lambda *inputs: _median_us(lambda: jax.block_until_ready(compiled(keys, inputs)), calls)
+        self._calls, self._keys = calls, [jax.random.key(i) for i in range(unroll)]
+        self._compiled = jax.jit(loop).lower(self._keys, args).compile()
+
+    def result(self, *args: Any) -> Any:
+        """What the loop's `fn(jax.random.key(0), *args)` gives."""
+        return jax.block_until_ready(self._compiled(self._keys, args))[0]
+
+    def __call__(self, *args: Any) -> float:
+        return _median_us(lambda: self.result(*args), self._calls)
 
 
 def call_us(fn: Callable[..., Any], *args: Any, calls: int = 256, unroll: int = UNROLL) -> float:
     """Times `fn(key, *args)`. XLA copies the input of an in-place call here: use `carry_us`."""
     args = jax.device_put(args)
-    return compile_calls(fn, *args, calls=calls, unroll=unroll)(*args)
+    return Loop(fn, *args, calls=calls, unroll=unroll)(*args)
 
 
 def carry_us(

@@ -1,8 +1,8 @@
 """Inputs shaped like real model output.
 
-Noise is a poor stand-in for logits. Real rows are peaked, their likely tokens crowd the low ids, and
-in bfloat16 they usually tie at the top-k boundary. `logit_profiles.npz` holds the sorted logits of
-128 decoding steps, sampled at 160 ranks, from SmolLM2-135M-Instruct ("peaked") and from GPT-2
+Noise is a poor stand-in for logits. Real rows are peaked, their likely tokens crowd the low ids,
+and in bfloat16 they usually tie at the top-k boundary. `logit_profiles.npz` holds the sorted logits
+of 128 decoding steps, sampled at 160 ranks, from SmolLM2-135M-Instruct ("peaked") and from GPT-2
 ("broad", shifted to a maximum of 20).
 """
 

@@ -5,23 +5,24 @@
 // therefore needs no logarithm unless its tail is small enough to win, and no hash if no tail is.
 #pragma once
 
-#include "kernels/selection/reader.cuh"
-#include "kernels/selection/tempering.cuh"
+#include "kernels/selection/row.cuh"
 
 namespace jaxdecode::selection {
 
 JD_INLINE uint2 Threefry(uint2 key, uint2 x) {
   constexpr int kRotations[2][4] = {{13, 15, 26, 6}, {17, 29, 16, 24}};
   const uint32_t keys[3] = {key.x, key.y, key.x ^ key.y ^ 0x1bd11bdau};
-  x.x += keys[0], x.y += keys[1];
+  // The shifts and XORs fill the integer unit by themselves.
+  const auto add = [one = HiddenOne()](uint32_t a, uint32_t b) { return a * one + b; };
+  x = {add(x.x, keys[0]), add(x.y, keys[1])};
 #pragma unroll
   for (int group = 1; group <= 5; ++group) {
 #pragma unroll
     for (int round = 0; round < 4; ++round) {
-      x.x += x.y;
+      x.x = add(x.y, x.x);
       x.y = __funnelshift_l(x.y, x.y, kRotations[(group - 1) % 2][round]) ^ x.x;
     }
-    x.x += keys[group % 3], x.y += keys[(group + 1) % 3] + group;
+    x = {add(x.x, keys[group % 3]), add(x.y, keys[(group + 1) % 3] + group)};
   }
   return x;
 }
@@ -33,19 +34,21 @@ struct Noise {
 
   JD_INLINE float SmallestTail() const { return fine ? 0x1p-65f : 0x1p-23f; }
 
-  JD_INLINE uint2 Hash(uint32_t id) const {
-    const Word index = counter + id;
-    return Threefry(key, {static_cast<uint32_t>(index >> 32), static_cast<uint32_t>(index)});
-  }
-
-  // The tail's first 32 bits, or a little less.
-  JD_INLINE uint32_t Leading(uint2 hash) const { return hash.x ^ (fine ? 0 : ~hash.y); }
-
-  JD_INLINE float Tail(uint2 hash) const {
-    if (!fine) return 2 - __uint_as_float((hash.x ^ hash.y) >> 9 | 0x3f800000u);
-    const float tail =
-        (__uint2float_rn(hash.x) + (__uint2float_rn(hash.y) + 0.5f) * 0x1p-32f) * 0x1p-32f;
-    return fminf(tail, 1 - 0x1p-24f);
+  template <int kCount>
+  JD_INLINE void Tails(const uint32_t (&ids)[kCount], float (&tails)[kCount]) const {
+    uint2 hashes[kCount];
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const Word index = counter + ids[i];
+      hashes[i] = Threefry(key, {static_cast<uint32_t>(index >> 32), static_cast<uint32_t>(index)});
+      tails[i] = 2 - __uint_as_float((hashes[i].x ^ hashes[i].y) >> 9 | 0x3f800000u);
+    }
+    if (!fine) return;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const float low = (__uint2float_rn(hashes[i].y) + 0.5f) * 0x1p-32f;
+      tails[i] = fminf((__uint2float_rn(hashes[i].x) + low) * 0x1p-32f, 1 - 0x1p-24f);
+    }
   }
 
   JD_INLINE float Gumbel(float tail) const {
@@ -71,45 +74,49 @@ class Draw {
     reach_ = slack_ < 1 ? fminf(reach_, Exp2((top_score_ - score + slack_) * kLog2E)) : INFINITY;
   }
 
-  // A score that the winner among tokens of this mass reaches in all but one draw of 1600.
-  JD_INLINE float LikelyScore(Weight mass) const {
-    return top_score_ + __logf(masses_.ToRatio(mass)) - 2;
-  }
-
   // No token below this value can reach what is demanded.
   JD_INLINE float Hopeless() const { return masses_.ValueAt(noise_.SmallestTail() / reach_); }
 
   JD_INLINE void Offer(uint32_t id, float value) {
-    const float tail = noise_.Tail(noise_.Hash(id));
-    if (tail > masses_.Ratio(value) * reach_) return;
+    float tail[1];
+    noise_.Tails({id}, tail);
+    Score(id, value, tail[0]);
+  }
+
+  // Offers those of a batch that rank no lower than `last`.
+  JD_INLINE void Offer(const Batch& batch, Key last) {
+    float tails[kBatch];
+    noise_.Tails(batch.ids, tails);
+    uint32_t contenders = 0;
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      if (!(tails[i] > masses_.Ratio(batch.values[i]) * reach_)) contenders |= 1 << i;
+    }
+#pragma unroll 1
+    for (; contenders; contenders &= contenders - 1) {
+      const int i = __ffs(contenders) - 1;
+      const uint32_t id = Pick(batch.ids, i);
+      const float value = Pick(batch.values, i);
+      if (batch.real(i) && MakeKey(value, id) >= last) Score(id, value, Pick(tails, i));
+    }
+  }
+
+ private:
+  // A plain index would move the array out of registers.
+  template <typename T>
+  JD_INLINE static T Pick(const T (&values)[kBatch], int index) {
+    T value = values[0];
+#pragma unroll
+    for (int i = 1; i < kBatch; ++i) value = i == index ? values[i] : value;
+    return value;
+  }
+
+  JD_INLINE void Score(uint32_t id, float value, float tail) {
     const float score = value / temperature_ + noise_.Gumbel(tail);
     best_.Merge({MakeKey(score, id)});
     Demand(score);
   }
 
-  // Of a group's `hits`, those whose noise would be enough for the group's best value. This is
-  // where a wide draw spends its time: it loads nothing, and keeps several hashes in flight.
-  template <int kRun>
-  JD_INLINE uint32_t Sieve(uint32_t tile, uint32_t hits, float top) const {
-    const float winning_tail = masses_.Ratio(top) * reach_;
-    if (!(winning_tail < 0.5f)) return hits;
-    const uint32_t limit = __float2uint_rn(winning_tail * 0x1p32f) + 512;
-    const uint32_t first = TokenId<kRun>(tile, 0);
-    uint32_t passed = 0;
-#pragma unroll 1
-    while (hits) {
-#pragma unroll
-      for (int i = 0; i < kHashesInFlight; ++i) {
-        const uint32_t bit = hits & -hits, element = 31 - __clz(bit);
-        hits -= bit;
-        const uint32_t id = first + element + element / kRun * (kLanes * kRun - kRun);
-        if (noise_.Leading(noise_.Hash(id)) <= limit) passed += bit;
-      }
-    }
-    return passed;
-  }
-
- private:
   Noise noise_;
   Masses masses_;
   float temperature_, top_score_, slack_;

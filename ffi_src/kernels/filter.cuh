@@ -126,7 +126,7 @@ JD_INLINE Kept Filter(const Settings& settings, const Masses& masses) {
   const Key* keys = nullptr;
   Gathered list{};
   Weight total = 0;
-  if (k != 0 && k <= kMaxBatch) {
+  if (k != 0 && k <= kMaxListed) {
     const auto remember = [&](const Key* best, uint32_t, uint32_t) { keys = best; };
     list.count = ForBest(Tokens<T>{}, k, range, remember);
   } else {

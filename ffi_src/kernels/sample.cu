@@ -25,25 +25,27 @@ JD_INLINE Drawn DrawFromList(const Kept& kept, Draw draw) {
   return team::BlockReduce(Drawn{draw.best(), {kept.mass}});
 }
 
-// A known mass tells what the winner will likely score, which rules out most tokens unseen. If no
-// token reaches that score after all, the draw is made again without the guess.
+// The likeliest tokens go first. Their best score rules out most of the others unseen, unless the
+// kept mass is still to be added up.
 template <typename T>
-JD_INLINE Drawn DrawFromRow(const Kept& kept, const Masses& masses, const Draw& fresh) {
+JD_INLINE Drawn DrawFromRow(const Kept& kept, const Masses& masses, Draw draw) {
+  Range range{max(kept.last, LowestKey(masses.ValueAt(expf(-kDrawHead)))),
+              HighestKey(masses.top())};
+  Sum mass;
 #pragma unroll 1
-  for (float demanded = kept.mass ? fresh.LikelyScore(kept.mass) : -INFINITY;;
-       demanded = -INFINITY) {
-    Draw draw = fresh;
-    draw.Demand(demanded);
-    Sum mass;
-    Tokens<T>{}.Visit(
-        {max(kept.last, LowestKey(draw.Hopeless())), HighestKey(masses.top())},
-        [&](Key key, float value) { mass.weight += masses(value), draw.Offer(IdOf(key), value); },
-        [&](uint32_t tile, uint32_t hits, float top) {
-          return kept.mass ? draw.Sieve<Reader<T>::kVectorRun>(tile, hits, top) : hits;
-        });
+  while (true) {
+    Tokens<T>{}.VisitBatches(range, [&](const Batch& batch) {
+      draw.Offer(batch, kept.last);
+      if (kept.mass) return;
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) mass.weight += batch.real(i) ? masses(batch.values[i]) : 0;
+    });
     const Drawn drawn = team::Reduce(Drawn{draw.best(), mass});
-    if (!kept.mass) return drawn;
-    if (drawn.first.key >= LowestKey(demanded)) return {drawn.first, {kept.mass}};
+    draw.Demand(ValueOf(drawn.first.key));
+    const Key floor = kept.mass ? max(kept.last, LowestKey(draw.Hopeless())) : kept.last;
+    if (range.lo <= floor) return {drawn.first, {kept.mass + drawn.second.weight}};
+    // The float just below: as a key, one less than zero's would be -0.0, which equals it.
+    range = {floor, HighestKey(nextafterf(ValueOf(range.lo), -INFINITY))};
   }
 }
 

@@ -29,6 +29,10 @@ def check_entry(out, entry, model=MODEL, pad_id=0, **options):
     )
     out = jax.device_get(out)
     for n in range(out.tokens.shape[1]):
+        # The same steps in another order have the same sum, and rounding alone ranks them.
+        found = out.tokens[entry, n, : out.lengths[entry, n]].tolist()
+        tied = (s for s in pool[n:] if s.tokens == found and abs(s.score - pool[n].score) < 1e-12)
+        pool.insert(n, pool.pop(pool.index(next(tied, pool[n]), n)))
         assert_matches(out, (entry, n), pool[n], pad_id)
 
 

@@ -24,7 +24,9 @@ JD_INLINE float MaxOrNan(float a, float b) {
   return a;
 }
 
-JD_INLINE void PrefetchToL1(const void* address) { asm("prefetch.global.L1 [%0];" ::"l"(address)); }
+// One, where the compiler cannot see it. An add written as a * one + b runs on the multiply-add
+// unit, and leaves the integer unit free.
+JD_INLINE uint32_t HiddenOne() { return gridDim.z; }
 
 using Word = unsigned long long;
 

@@ -183,10 +183,17 @@ class Reader {
 
   JD_INLINE float Raw(uint32_t id) const { return detail::Widen(__ldg(values_ + id)); }
 
+  template <int kCount>
+  JD_INLINE void Biased(const uint32_t (&ids)[kCount], float (&values)[kCount]) const {
+    for (int i = 0; i < kCount; ++i) values[i] = Raw(ids[i]);
+    WithBias([&](const auto* bias) {
+      for (int i = 0; i < kCount; ++i) values[i] += detail::Widen(__ldg(bias + ids[i]));
+    });
+  }
+
   JD_INLINE float Biased(uint32_t id) const {
-    float value = Raw(id);
-    WithBias([&](const auto* bias) { value += detail::Widen(__ldg(bias + id)); });
-    return value;
+    float value[1];
+    return Biased({id}, value), value[0];
   }
 
   // A tile whose loads are in flight.
@@ -229,13 +236,6 @@ class Reader {
     });
   }
 
-  JD_INLINE void Prefetch(uint32_t tile) const {
-#pragma unroll
-    for (int i = 0; i < kGroup; i += kVectorRun) {
-      if (const uint32_t id = TokenId<kVectorRun>(tile, i); id < width_) PrefetchToL1(values_ + id);
-    }
-  }
-
   // Calls take(element, value) with the group's biased values, which are -inf beyond the row.
   template <typename Take>
   JD_INLINE void ForEach(uint32_t tile, Take take) const {
@@ -249,14 +249,11 @@ class Reader {
 #pragma unroll 1
     for (int run = 0; run < kGroup; run += kVectorRun) {
       const uint32_t first = TokenId<kVectorRun>(tile, run);
+      uint32_t ids[kVectorRun];
       float x[kVectorRun];
-#pragma unroll
-      for (int i = 0; i < kVectorRun; ++i) x[i] = Raw(min(first + i, width_ - 1));
-      WithBias([&](const auto* bias) {
-#pragma unroll
-        for (int i = 0; i < kVectorRun; ++i)
-          x[i] += detail::Widen(__ldg(bias + min(first + i, width_ - 1)));
-      });
+      for (int i = 0; i < kVectorRun; ++i) ids[i] = min(first + i, width_ - 1);
+      Biased(ids, x);
+
 #pragma unroll
       for (int i = 0; i < kVectorRun; ++i) take(run + i, first + i < width_ ? x[i] : -INFINITY);
     }
@@ -274,7 +271,18 @@ class Reader {
     return allowed;
   }
 
-  // A warp's way to the same bits: each lane loads one word of the tile's, for Ban to share out.
+  // A bit for each element of the lane's group that lies inside the row.
+  JD_INLINE uint32_t Inside(uint32_t tile) const {
+    uint32_t inside = 0;
+#pragma unroll
+    for (int i = 0; i < kGroup; i += kVectorRun) {
+      const int32_t left = width_ - TokenId<kVectorRun>(tile, i);
+      inside |= ((1u << max(0, min(left, kVectorRun))) - 1) << i;
+    }
+    return inside;
+  }
+
+  // A warp's way to Allowed's bits: each lane loads one word of the tile's, for Ban to share out.
   JD_INLINE uint32_t MaskWord(uint32_t tile) const { return WordAt(tile * kLanes + Lane()); }
 
   template <int kRun = kVectorRun>

@@ -147,9 +147,20 @@ struct Summaries {
   }
 };
 
+// Tokens of one group. Those past the last real one repeat the group's first id.
+struct Batch {
+  int left;
+  uint32_t ids[kBatch];
+  float values[kBatch];
+
+  JD_INLINE bool real(int i) const { return i < left; }
+};
+
 // The scanned row's allowed tokens. `score` must never reverse the order of two values.
 template <typename T, typename Score = Unchanged>
 struct Tokens {
+  static constexpr int kRun = Reader<T>::kVectorRun;
+
   Score score;
 
   JD_INLINE uint32_t size() const { return ScannedRow().width; }
@@ -159,28 +170,40 @@ struct Tokens {
   // Calls visit(key, value) for each token in the range, on the thread that scanned it.
   template <typename Visitor>
   JD_INLINE void Visit(Range range, Visitor visit) const {
-    Visit(range, visit, [](uint32_t, uint32_t hits, float) { return hits; });
+    VisitBatches(range, [&](const Batch& batch) {
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        const Key key = MakeKey(batch.values[i], batch.ids[i]);
+        if (batch.real(i) && range.Holds(key)) visit(key, batch.values[i]);
+      }
+    });
   }
 
-  // The same for those left by sieve(tile, hits, top), which has a bit for each token of a group.
-  template <typename Visitor, typename Sieve>
-  JD_INLINE void Visit(Range range, Visitor visit, Sieve sieve) const {
+  // Calls visit(batch) with the tokens whose values are in the range, whatever their ids. A batch's
+  // loads, and the work on it, overlap.
+  template <typename Visitor>
+  JD_INLINE void VisitBatches(Range range, Visitor visit) const {
     const Reader<T> reader(ScannedRow());
-    const uint32_t width = size();
     const float lo = ValueOf(range.lo), hi = ValueOf(range.hi);
-    ForGroups(range.lo, [&](uint32_t tile, float top) {
-      const uint32_t allowed = reader.Allowed(tile);
-      uint32_t hits = 0;
+    ForGroups(range.lo, [&](uint32_t tile) {
+      uint32_t allowed = reader.Allowed(tile), hits = 0;
       reader.ForEach(tile, [&](int i, float x) {
         if (!(score(x) < lo) && !(score(x) > hi)) hits |= 1u << i;
       });
+      if (!(lo > -INFINITY)) allowed &= reader.Inside(tile);
+      const uint32_t first = TokenId<kRun>(tile, 0);
 #pragma unroll 1
-      for (hits = sieve(tile, hits & allowed, top); hits; hits &= hits - 1) {
-        const uint32_t id = TokenId<Reader<T>::kVectorRun>(tile, __ffs(hits) - 1);
-        if (id >= width) break;
-        const float value = score(reader.Biased(id));
-        const Key key = MakeKey(value, id);
-        if (range.Holds(key)) visit(key, value);
+      for (hits &= allowed; hits;) {
+        Batch batch{__popc(hits)};
+#pragma unroll
+        for (int i = 0; i < kBatch; ++i) {
+          const uint32_t element = 31 - __clz(hits | 1);
+          hits &= ~(1u << element);
+          batch.ids[i] = first + element + element / kRun * (kLanes - 1) * kRun;
+        }
+        reader.Biased(batch.ids, batch.values);
+        for (float& value : batch.values) value = score(value);
+        visit(batch);
       }
     });
   }
@@ -190,14 +213,14 @@ struct Tokens {
   template <typename Visitor>
   JD_INLINE void VisitValues(float lo, Visitor visit) const {
     const Reader<T> reader(ScannedRow());
-    ForGroups(LowestKey(lo), [&](uint32_t tile, float) {
+    ForGroups(LowestKey(lo), [&](uint32_t tile) {
       const uint32_t allowed = reader.Allowed(tile);
       reader.ForEach(
           tile, [&](int i, float x) { visit(score(x), (score(x) >= lo) & (allowed >> i & 1)); });
     });
   }
 
-  // Calls use(tile, top) for each of this thread's groups that may hold a key from `lo` up.
+  // Calls use(tile) for each of this thread's groups that may hold a key from `lo` up.
   template <typename Use>
   JD_INLINE void ForGroups(Key lo, Use use) const {
     const detail::Units units(ScannedRow());
@@ -209,12 +232,7 @@ struct Tokens {
     // Each lane takes its own next hit, so a warp waits for memory as few times as it can.
 #pragma unroll 1
     for (; slots; slots &= slots - 1) {
-      if (const uint32_t later = slots & (slots - 1)) {
-        Reader<T>(ScannedRow()).Prefetch(units.FirstTile(__ffs(later) - 1));
-      }
-      const int slot = __ffs(slots) - 1;
-      const float top = score(GetShared().row.maxima[units.Summary(slot)]);
-      units.ForTiles(slot, [&](uint32_t tile, bool) { use(tile, top); });
+      units.ForTiles(__ffs(slots) - 1, [&](uint32_t tile, bool) { use(tile); });
     }
   }
 };

@@ -98,7 +98,7 @@ JD_RARE uint32_t GatherRarely(Source source, Range range) {
 }
 
 // Calls emit(keys, count, first_rank) in the first block with the best `k` keys in order, in one
-// batch if k <= kMaxBatch. `range` must reach the source's best key. Returns how many there were.
+// batch if k <= kMaxListed. `range` must reach the source's best key. Returns how many there were.
 template <typename Source, typename Emit>
 JD_INLINE uint32_t ForBest(Source source, uint32_t k, Range range, Emit emit) {
   if (source.size() > max(k, kDirectSort)) {
@@ -113,7 +113,7 @@ JD_INLINE uint32_t ForBest(Source source, uint32_t k, Range range, Emit emit) {
   while (true) {
     const uint32_t count = Gather(source, {lo, range.hi}).count;
     if (count > kListCapacity) {
-      const uint32_t wanted = min(k - done, kMaxBatch);
+      const uint32_t wanted = min(k - done, kMaxListed);
       lo = FindByCount(source, range, wanted, kListCapacity - wanted).range.lo;
       continue;
     }

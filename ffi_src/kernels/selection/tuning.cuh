@@ -25,14 +25,16 @@ constexpr int kBinBits = 9;
 constexpr int kBins = 1 << kBinBits;
 constexpr int kBinCopies = 16;  // of the rough histogram
 constexpr int kListCapacity = 2048;
-constexpr int kMaxBatch = kListCapacity * 3 / 4;  // ranks settled by one list, with room for ties
-constexpr int kDirectSort = 128;                  // keys that are sorted by comparing every pair
+constexpr int kMaxListed = kListCapacity * 3 / 4;  // ranks settled by one list, with room for ties
+constexpr int kDirectSort = 128;                   // keys that are sorted by comparing every pair
 constexpr int kMaxGuess = 256;  // the largest k that a coarse histogram bounds well enough
 // The values below the best that a first histogram of counts resolves: real logits' range.
 constexpr float kCountSpan = 31;
 // A nucleus that is sure to have no more tokens than this is listed whole.
 constexpr int kSmallNucleus = 1024;
-constexpr int kHashesInFlight = 4;
+constexpr int kBatch = 4;  // tokens that a thread revisits at once
+// A wide draw first settles the tokens this many nats from the best. Their score prunes the rest.
+constexpr float kDrawHead = 3.5f;
 
 // Past this many keys an entry, each beam lists only its best few, and is asked again if need be.
 constexpr int64_t kMaxMergedKeys = 65536;

@@ -1,0 +1,53 @@
+"""Times jaxdecode beside its peers, on one card in one run, and writes a table and a plot."""
+
+import argparse
+import json
+import os
+from pathlib import Path
+
+# The PyTorch peers share the card.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+import jax
+from tqdm import tqdm
+
+import jaxdecode as jd
+from benchmarks import constraints, copies, loops, report, sampling, selection
+
+SUITES = {
+    "headline": lambda: sampling.run(quick=True),
+    "sampling": sampling.run,
+    "selection": selection.run,
+    "copies": copies.run,
+    "constraints": constraints.run,
+    "loops": loops.run,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)}; all by default")
+    parser.add_argument("--out", type=Path, default=Path("results"), help="the folder to write")
+    args = parser.parse_args()
+    if unknown := set(args.suites) - set(SUITES):
+        parser.error(f"no such suite: {', '.join(sorted(unknown))}")
+    if jd.default_implementation() != "cuda":
+        parser.error("the benchmarks need the CUDA kernels and a GPU: see `python -m jaxdecode`")
+
+    card = f"{jax.devices()[0].device_kind}, JAX {jax.__version__}"
+    args.out.mkdir(parents=True, exist_ok=True)
+    rows: list[dict] = []
+    try:
+        for suite in args.suites or list(SUITES)[1:]:
+            rows.extend(tqdm(SUITES[suite](), desc=suite, unit=" timings", mininterval=1))
+    finally:  # a failure late in a long run keeps what was measured
+        (args.out / "results.json").write_text(json.dumps({"card": card, "rows": rows}))
+        text = f"{card}\n\n{report.table(rows)}"
+        (args.out / "results.md").write_text(text, encoding="utf-8")
+        print(text)
+    if any("cell" in row for row in rows):
+        report.plot(rows, card, args.out / "sampling.png")
+
+
+if __name__ == "__main__":
+    main()

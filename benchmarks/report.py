@@ -1,0 +1,54 @@
+"""Tables and plots of the rows that the benchmarks yield."""
+
+from collections import defaultdict
+from pathlib import Path
+
+from benchmarks.sampling import VOCAB
+
+_EXTRAS = {"bytes": "{:.2f} TB/s", "tokens_per_s": "{:.0f} tokens/s", "peak_bytes": "{:.0f} MB"}
+
+
+def _describe(row: dict) -> str:
+    scale = {"bytes": row["us"] * 1e6, "tokens_per_s": 1, "peak_bytes": 1e6}
+    extras = [form.format(row[name] / scale[name]) for name, form in _EXTRAS.items() if name in row]
+    return f"{row['contender']} {row['us']:.1f}" + (f" ({', '.join(extras)})" if extras else "")
+
+
+def table(rows: list[dict]) -> str:
+    """Markdown, with a line for each case: our time, how it compares, and every contender's."""
+    cases = defaultdict(list)
+    for row in rows:
+        cases[row["op"], row["case"]].append(row)
+    lines = ["| operation | case | times faster | µs |", "| --- | --- | --- | --- |"]
+    for (op, case), found in cases.items():
+        ours = [row["us"] for row in found if row["contender"] == "cuda"]
+        peers = [row["us"] for row in found if row["contender"] not in ("cuda", "floor")]
+        ratio = f"{min(peers) / ours[0]:.2f}" if ours and peers else ""
+        lines.append(f"| {op} | {case} | {ratio} | {'; '.join(map(_describe, found))} |")
+    return "\n".join(lines) + "\n"
+
+
+def plot(rows: list[dict], card: str, path: Path) -> None:
+    """The fastest form of each library, against the batch and against the vocabulary."""
+    from matplotlib import pyplot
+
+    usual = {"kind": "broad", "dtype": "bfloat16", "k": None, "allowed": None}
+    sweeps = {"batch": usual | {"vocab": VOCAB}, "vocab": usual | {"batch": 32}}
+    figure, axes = pyplot.subplots(2, 2, figsize=(9, 6.5), layout="constrained")
+    for line, (axis, fixed) in zip(axes, sweeps.items(), strict=True):
+        for panel, mode in zip(line, ("top-k + top-p", "top-p"), strict=True):
+            best: dict[str, dict[int, float]] = defaultdict(dict)
+            for row in rows:
+                if row["op"] == mode and fixed.items() <= row["cell"].items():
+                    times, x = best[row["contender"].split()[0]], row["cell"][axis]
+                    times[x] = min(row["us"], times.get(x, row["us"]))
+            for library, times in best.items():
+                label = "jaxdecode" if library == "cuda" else library
+                panel.loglog(*zip(*sorted(times.items()), strict=True), "o-", label=label)
+            ticks = sorted(best["cuda"])
+            panel.set_xticks(ticks, [f"{x // 1000}k" if axis == "vocab" else x for x in ticks])
+            panel.set_xticks([], minor=True)
+            panel.set(title=mode, xlabel=axis, ylabel="µs a call")
+            panel.legend()
+    figure.suptitle(f"{card}, bfloat16: V={VOCAB} above, batch 32 below")
+    figure.savefig(path, dpi=90)
