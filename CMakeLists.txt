@@ -1,17 +1,7 @@
+# Builds the CUDA extension. cmake/backend.py chooses nvcc, and skips this file where there is none.
 cmake_minimum_required(VERSION 3.24...3.31)
-project(jaxdecode LANGUAGES NONE)
-
-include(cmake/FindNvcc.cmake)
-if(NOT JAXDECODE_NVCC)
-  message(STATUS "jaxdecode: no nvcc found, installing without the CUDA kernels")
-  return()
-endif()
-
-include(cmake/Architectures.cmake)
-set(CMAKE_CUDA_COMPILER ${JAXDECODE_NVCC})
-# With a static runtime the module needs no CUDA library, and imports without a GPU.
-set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
-enable_language(CXX CUDA)
+project(jaxdecode LANGUAGES CXX)
+include(cmake/Cuda.cmake)
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module
              ${SKBUILD_SABI_COMPONENT})

@@ -1,19 +1,19 @@
-"""The compiled extension: whether it is there, whether it fits this jaxlib, and its handlers."""
+"""The compiled extension: whether it is there, whether it can run here, and its handlers."""
 
 import functools
 import importlib
 import importlib.util
 import re
 import warnings
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jaxlib.version
 
 _MODULE = "jaxdecode._ffi._cuda"
 _MISSING = (
-    "jaxdecode was installed without its CUDA kernels, because no nvcc was found. "
-    "Reinstall it with nvcc on the PATH"
+    "jaxdecode was installed without its CUDA kernels. Reinstall it with nvcc on the PATH, or with "
+    "JAXDECODE_CUDA=pypi to fetch one"
 )
 
 # Only absence is tolerated: an extension that is there and fails to import is a broken build.
@@ -26,11 +26,15 @@ def _release(version: str) -> list[int]:
     return [int(part) for part in re.findall(r"\d+", version)[:3]]
 
 
-def problem() -> str | None:
-    """Why the kernels cannot be used in this process, or None if they can."""
-    if module is None:
-        return _MISSING
-    if _release(module.jaxlib_version) > _release(jaxlib.version.__version__):
+def _nvidia_cards() -> list[Any]:
+    return [d for d in jax.local_devices() if "cuda" in d.client.platform_version.lower()]
+
+
+def _mismatch() -> str | None:
+    """Why the extension does not fit this jaxlib. This starts no backend, so it suits an import."""
+    if module is not None and _release(module.jaxlib_version) > _release(
+        jaxlib.version.__version__
+    ):
         return (
             f"jaxdecode's CUDA kernels were built against jaxlib {module.jaxlib_version}, but "
             f"jaxlib {jaxlib.version.__version__} is installed. Upgrade jaxlib or rebuild jaxdecode"
@@ -38,26 +42,44 @@ def problem() -> str | None:
     return None
 
 
+def _absence() -> str | None:
+    """Why there are no kernels for this machine's cards."""
+    for card in _nvidia_cards():
+        if _release(card.compute_capability) < [8]:
+            return (
+                f"jaxdecode's CUDA kernels need compute capability 8.0 or later, but this "
+                f"{card.device_kind} has {card.compute_capability}. Use a newer card"
+            )
+    return _MISSING if module is None else None
+
+
+def problem() -> str | None:
+    """Why the kernels cannot be used in this process, or None if they can."""
+    return _absence() or _mismatch()
+
+
 def register(name: str) -> str:
     """Registers the handler `name` with XLA, and returns its custom call's target."""
     target = f"jaxdecode_{name}"
     _targets.append(target)
     # A handler built on newer headers than jaxlib's would stop JAX's whole backend from starting.
-    if module is not None and problem() is None:
+    if module is not None and not _mismatch():
         jax.ffi.register_ffi_target(target, module.handlers[name], platform="CUDA")
         jax.ffi.register_ffi_target_as_batch_partitionable(target)
     return target
 
 
 @functools.cache
-def _warn_missing() -> None:
-    warnings.warn(f"{_MISSING}. Until then it runs as pure JAX, which is slower.", stacklevel=2)
+def _warn_once(reason: str) -> None:
+    warnings.warn(
+        f"{reason}. Until then jaxdecode runs as pure JAX, which is slower.", stacklevel=2
+    )
 
 
 def usable(*, required: bool) -> bool:
     """Whether a GPU program can call the kernels. Where it cannot, this warns once or raises."""
-    if module is None and not required:
-        _warn_missing()
+    if not required and (reason := _absence()):
+        _warn_once(reason)
         return False
     if reason := problem():
         raise RuntimeError(f'{reason}, or pass implementation="xla".')
@@ -66,8 +88,7 @@ def usable(*, required: bool) -> bool:
 
 def default_implementation() -> Literal["cuda", "xla"]:
     """What `implementation=None` runs on JAX's default backend."""
-    on_nvidia = "cuda" in jax.devices()[0].client.platform_version.lower()
-    return "cuda" if on_nvidia and problem() is None else "xla"
+    return "cuda" if _nvidia_cards() and problem() is None else "xla"
 
 
 def export_checks() -> list[jax.export.DisabledSafetyCheck]:

@@ -1,0 +1,35 @@
+# Each target sets up what it needs in $(VENV). ARGS goes to the target's command.
+VENV ?= .venv
+PROMPT ?= Why is the sky blue?
+export PROMPT
+
+BIN = $(VENV)/bin
+SETUP = @scripts/setup.sh $(VENV) $@
+
+.PHONY: demo test lint bench notebooks
+.NOTPARALLEL:
+
+demo:
+	$(SETUP)
+	$(BIN)/python -m jaxdecode.demo "$$PROMPT" $(ARGS)
+
+# Work stealing keeps neighbouring tests, which share compiled programs, in one worker.
+test:
+	$(SETUP)
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+
+lint:
+	$(SETUP)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	find ffi_src -type f -exec $(BIN)/clang-format --dry-run --Werror {} +
+
+bench:
+	$(SETUP)
+	$(BIN)/python -m benchmarks $(ARGS)
+
+# ARGS=--inplace stores the new outputs.
+notebooks:
+	$(SETUP)
+	$(BIN)/jupyter-execute $(ARGS) notebooks/*.ipynb
