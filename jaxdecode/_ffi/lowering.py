@@ -42,24 +42,29 @@ def custom_call(
     shards = _auto_devices(ctx) if math.prod(rows) > 1 else 1
     aliased = range(len(ctx.avals_out) if in_place else 0)
 
+    # XLA splits a call as its first operand is split, but gathers every row if that one is shared
+    # or has no core. So a call that may be split leads with a byte a row, which no kernel reads.
+    avals = [reshaped(ctx.avals_in[0], (*rows, 1), np.uint8)] if shards > 1 else []
+    first = len(avals)
+
     attributes: dict[str, Any] = {key: np.int64(value) for key, value in signature.static}
-    avals = []
     for i, (name, aval) in enumerate(zip(signature.names, ctx.avals_in, strict=True)):
         varying = [axis for axis in range(ndim) if i in aliased or aval.shape[axis] != 1]
         run = range(varying[0], varying[-1] + 1) if varying else range(0)
-        attributes[name] = np.array([i, run.start, run.stop], np.int64)
+        attributes[name] = np.array([first + i, run.start, run.stop], np.int64)
         # XLA splits every operand along the row axes, so a shared one needs a copy for each shard.
         lead = [size if axis in run else min(size, shards) for axis, size in enumerate(rows)]
         avals.append(reshaped(aval, (*lead, *aval.shape[ndim:])))
 
     def broadcast(*arrays: Array) -> list[Array]:
-        return [jnp.broadcast_to(x, aval.shape) for x, aval in zip(arrays, avals, strict=True)]
+        operands = [np.uint8(0)] * first + list(arrays)
+        return [jnp.broadcast_to(x, aval.shape) for x, aval in zip(operands, avals, strict=True)]
 
     values = inline(broadcast, ctx.replace(avals_out=avals), values)
     results = [*ctx.avals_out, *scratch]
     rule = jax.ffi.ffi_lowering(
         target,
-        operand_output_aliases={i: i for i in aliased},
+        operand_output_aliases={first + i: i for i in aliased},
         extra_attributes=_partition_rows(rows, avals, results) if shards > 1 else None,
     )
     call_ctx = ctx.replace(avals_in=avals, avals_out=results)

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from jaxdecode._ffi import Implementation, Kernel
 from jaxdecode._ops.checks import AnyArray, align, as_array, as_int32, require, static_int
 from jaxdecode._ops.masks import MAX_LENGTH, Side, check_lengths, pads_left
-from jaxdecode._ops.moving import as_element, for_dtype, run_sharded, spec_of, with_core
+from jaxdecode._ops.moving import as_element, for_dtype, run_sharded, spec_of
 
 # An entry's prompt is `tokens[starts:ends]`. In batch-major order the kernel's rows are the entries
 # and a result's core is [K, T]. In time-major order its rows are [T, B], the operand `slots` counts
@@ -37,9 +37,9 @@ def _twin(
     window: int,
     pad_left: int,
 ) -> list[Array]:
-    rows, size = ends.shape[:-1], tokens.shape[-1]
+    rows, size = ends.shape, tokens.shape[-1]
     start = 0 if starts is None else jnp.clip(starts[..., None], 0, size)
-    length = jnp.minimum(jnp.clip(ends, start, size) - start, window)
+    length = jnp.minimum(jnp.clip(ends[..., None], start, size) - start, window)
     if slots is None:
         slot = lax.broadcasted_iota(jnp.int32, (*rows, max_length), len(rows))
     else:
@@ -61,10 +61,9 @@ def _lay_out(
     prompts: dict[str, Any], *, time_major: bool, implementation: Implementation, **static: int
 ) -> list[Array]:
     def call(prompts: dict[str, Any], slots: np.ndarray | None = None) -> Array:
-        others = {**prompts, "slots": slots}
-        ends = others.pop("ends")
-        operands = {"ends": with_core(ends, ends.ndim), **others}
-        return _LAYOUT(operands, ends.ndim, implementation, **static)[0]
+        # The first operand decides how the rows are sharded, and packed tokens are shared.
+        operands = {"ends": prompts["ends"], **prompts, "slots": slots}
+        return _LAYOUT(operands, prompts["ends"].ndim, implementation, **static)[0]
 
     if not time_major:
         return [call(prompts)]

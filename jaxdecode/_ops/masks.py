@@ -8,7 +8,6 @@ from jax.typing import ArrayLike
 
 from jaxdecode._ffi import Implementation, Kernel
 from jaxdecode._ops.checks import AnyArray, align, as_array, as_int32, require, static_int
-from jaxdecode._ops.moving import with_core
 from jaxdecode._ops.tile import spread
 
 Side = Literal["left", "right"]
@@ -57,8 +56,8 @@ def attention_mask(
 
 
 def _token_mask_twin(lengths: Array, window: int, max_length: int, pad_left: int) -> list[Array]:
-    slot = lax.broadcasted_iota(jnp.int32, (*lengths.shape[:-1], max_length), lengths.ndim - 1)
-    length = jnp.clip(lengths, 0, window)
+    slot = lax.broadcasted_iota(jnp.int32, (*lengths.shape, max_length), lengths.ndim)
+    length = jnp.clip(lengths[..., None], 0, window)
     return [slot >= window - length if pad_left else (slot < length) | (slot >= window)]
 
 
@@ -90,8 +89,7 @@ def token_mask(
     max_length = static_int("max_length", max_length, window, MAX_LENGTH)
     array = check_lengths(lengths, window)
     static = {"window": window, "max_length": max_length, "pad_left": pads_left(side)}
-    operands = {"lengths": with_core(array, array.ndim)}
-    return _TOKEN_MASK(operands, array.ndim, implementation, **static)[0]
+    return _TOKEN_MASK({"lengths": array}, array.ndim, implementation, **static)[0]
 
 
 def extend_attention_mask(mask: ArrayLike, *, implementation: Implementation = None) -> Array:

@@ -30,15 +30,6 @@ def typed_as(original: Array, x: Array) -> Array:
     return x
 
 
-def with_core(x: Any, batch_ndim: int) -> Any:
-    """A kernel's first operand, with a last axis of size 1 if it has only row axes.
-
-    XLA splits a call as its first operand is split, but takes one with no core for replicated, and
-    would gather every row.
-    """
-    return x if x.ndim > batch_ndim else x[..., None]
-
-
 def for_dtype(x: AnyArray, implementation: Implementation) -> Implementation:
     """XLA packs elements narrower than a byte, so it alone can move them."""
     packed = not is_key(x) and x.dtype != bool and jax.dtypes.itemsize_bits(x.dtype) < 8

@@ -10,15 +10,7 @@ from jax.typing import ArrayLike
 from jaxdecode._ffi import Implementation, Kernel, check_implementation
 from jaxdecode._ops.axes import batch_axis, leaf_axes, leaf_labels
 from jaxdecode._ops.checks import AnyArray, align, as_array, static_int
-from jaxdecode._ops.moving import (
-    as_element,
-    for_dtype,
-    plain,
-    run_sharded,
-    spec_of,
-    typed_as,
-    with_core,
-)
+from jaxdecode._ops.moving import as_element, for_dtype, plain, run_sharded, spec_of, typed_as
 
 
 def _spread_results(
@@ -53,11 +45,9 @@ def _spread(
     x: Array, fill: Array | None, *, axis: int, implementation: Implementation, **sizes: int
 ) -> list[Array]:
     data = plain(x)
-    rows = with_core(data, axis + 1)
-    operands, core_ndim = {"x": rows, "fill": fill}, rows.ndim - axis - 1
+    operands, core_ndim = {"x": data, "fill": fill}, data.ndim - axis - 1
     (out,) = _SPREAD(operands, axis + 1, for_dtype(x, implementation), core_ndim=core_ndim, **sizes)
-    out = lax.collapse(out, axis, axis + 2)
-    return [typed_as(x, out if rows is data else out.squeeze(-1))]
+    return [typed_as(x, lax.collapse(out, axis, axis + 2))]
 
 
 def spread(
