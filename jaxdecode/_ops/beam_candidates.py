@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
@@ -13,12 +12,13 @@ from jax.typing import ArrayLike
 from jaxdecode._ffi import Implementation, Kernel
 from jaxdecode._ops import options, ranking
 from jaxdecode._ops.checks import align, as_float32, as_logits, static_int
+from jaxdecode._ops.results import register_result
 from jaxdecode._ops.top_k import MAX_K
 
 MAX_BEAMS = 1024
 
 
-@jax.tree_util.register_dataclass
+@register_result
 @dataclasses.dataclass(frozen=True)
 class BeamCandidates:
     """What `beam_candidates` returns: `[..., C]` each, best first.
@@ -39,7 +39,7 @@ def _totals(
 ) -> Array:
     """Every continuation's score, `[..., K, V]`."""
     x = options.adjusted(logits, **adjustments)
-    top = lax.stop_gradient(x.max(-1))
+    top = options.row_max(x)
     live = (jnp.isfinite(scores) & (jnp.isfinite(top) if normalize else ~jnp.isnan(top)))[..., None]
     if normalize:
         x = jnp.where(live, x - top[..., None], 0)

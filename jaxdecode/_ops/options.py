@@ -88,6 +88,11 @@ def token_ids(x: Array) -> Array:
     return lax.broadcasted_iota(jnp.int32, x.shape, x.ndim - 1)
 
 
+def row_max(x: Array) -> Array:
+    """Each row's maximum, or NaN if it holds one. JAX 0.10's `max` can skip a NaN on a CPU."""
+    return lax.stop_gradient(jnp.where(jnp.isnan(x).any(-1), jnp.nan, x.max(-1)))
+
+
 def adjusted(
     logits: Array,
     *,

@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any, Literal
 
-import jax
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 from jax.typing import ArrayLike
@@ -12,9 +11,10 @@ from jax.typing import ArrayLike
 from jaxdecode._ffi import Implementation, Kernel
 from jaxdecode._ops import noise, options, sample_twin
 from jaxdecode._ops.checks import align, as_logits
+from jaxdecode._ops.results import register_result
 
 
-@jax.tree_util.register_dataclass
+@register_result
 @dataclasses.dataclass(frozen=True)
 class Sample:
     """What `sample` returns. Each field has the logits' leading shape.
@@ -91,8 +91,8 @@ def filter_logits(
     """The logits that `sample` draws from, given the same options.
 
     Returns:
-        float32 `[..., V]`: `(logits + bias) / temperature` where kept and `-inf` elsewhere. A greedy
-        row keeps its best logit, undivided. An invalid row is NaN.
+        float32 `[..., V]`: `(logits + bias) / temperature` where kept and `-inf` elsewhere. A
+        greedy row keeps its best logit, undivided. An invalid row is NaN.
     """
     operands = _operands(
         logits, temperature, top_k, top_p, min_p, bias=bias, bitmask=bitmask, vocab_size=vocab_size

@@ -20,7 +20,7 @@ def _twin(
     **adjustments: Array | None,
 ) -> tuple[Array]:
     x = options.adjusted(logits, **adjustments)
-    row = temper(x.max(-1), temperature)
+    row = temper(options.row_max(x), temperature)
     valid, certain, token = row.valid, row.greedy, x.argmax(-1)
     if finished is not None and eos_id is not None:
         valid = jnp.where(finished, (eos_id >= 0) & (eos_id < x.shape[-1]), valid)
