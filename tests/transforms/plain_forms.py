@@ -1,0 +1,83 @@
+"""The float results of each operation in plain JAX, to check its gradients against.
+
+Each takes the operation's own result, for the tokens that stay fixed, then its arguments.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+import jaxdecode as jd
+
+
+def _pick(x, ids):
+    return jnp.take_along_axis(x, ids, -1)
+
+
+def _unpadded(x, vocab_size):
+    return jnp.where(jnp.arange(x.shape[-1]) < vocab_size[..., None], x, -jnp.inf)
+
+
+def filter_logits(result, logits, bias, temperature, **_):
+    return jnp.where(result > -jnp.inf, (logits + bias) / temperature[..., None], -jnp.inf)
+
+
+def sample(result, key, **inputs):
+    kept = jd.filter_logits(**lax.stop_gradient(inputs), implementation="xla")
+    rows = filter_logits(kept, **inputs), _unpadded(inputs["logits"], inputs["vocab_size"])
+    return [_pick(jax.nn.log_softmax(x), result.token[:, None])[:, 0] for x in rows]
+
+
+def top_k(result, x, k):
+    return lax.top_k(x, k)[0]
+
+
+def softmax(result, logits, temperature, bias, vocab_size, finished, eos_id):
+    probs = jax.nn.softmax(_unpadded((logits + bias) / temperature, vocab_size))
+    return jnp.where(finished[:, None], jax.nn.one_hot(eos_id, logits.shape[-1]), probs)
+
+
+def apply_penalties(result, logits, generated, prompt, repetition, presence, frequency):
+    counts, before = (jax.nn.one_hot(x, logits.shape[-1]).sum(-2) for x in (generated, prompt))
+    scaled = jnp.where(logits > 0, logits / repetition, logits * repetition)
+    x = jnp.where(counts + before > 0, scaled, logits)
+    return x - presence * (counts > 0) - frequency * counts
+
+
+def decay_top_p(result, top_p, token, initial, decay, minimum, reset_id):
+    return jnp.where(jnp.isin(token, reset_id), initial, jnp.maximum(top_p * decay, minimum))
+
+
+def apply_bitmask(result, logits, bitmask):
+    return jnp.where(result > -jnp.inf, logits, -jnp.inf)
+
+
+def beam_candidates(result, logits, scores, bias, **_):
+    totals = scores[..., None] + jax.nn.log_softmax(logits + bias)
+    return totals[jnp.arange(len(totals))[:, None], result.parent, result.token]
+
+
+def reorder_beams(result, tree, parents, start, stop, axes):
+    rows = (jnp.arange(len(parents))[:, None] * parents.shape[1] + parents).ravel()
+    slots = jnp.arange(tree.shape[2])[:, None]
+    return jnp.where((slots >= start.reshape(-1, 1, 1)) & (slots < stop), tree[:, rows], tree)
+
+
+def write_transposed(result, buffer, block, offset):
+    return buffer.at[:, offset + jnp.arange(len(block))].set(block.T)
+
+
+def read_transposed(result, buffer, offset, size):
+    return buffer[:, offset + jnp.arange(size)].T
+
+
+def tile_beams(result, tree, num_beams, axes):
+    return jnp.repeat(tree, num_beams, axes)
+
+
+def scatter_beams(result, x, fill, num_beams):
+    return jnp.repeat(fill[:, None] + jnp.zeros_like(x), num_beams, 0).at[::num_beams].set(x)
+
+
+def broadcast_first_beam(result, x, num_beams):
+    return jnp.repeat(x[::num_beams], num_beams, 0)

@@ -1,0 +1,49 @@
+"""What XLA makes of the CUDA path on four GPUs. It needs JAX's CUDA plugin, but no GPU."""
+
+import importlib.util
+import os
+
+import fresh_process
+import pytest
+
+from jaxdecode._ffi import extension
+
+each_axis_type = pytest.mark.parametrize("axis_type", ["auto", "explicit"])
+
+
+def compiled(scenario, axis_type):
+    problem = extension.problem()
+    if not any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13)):
+        problem = "needs jax-cuda13-plugin and jax-cuda13-pjrt"
+    if problem:
+        (pytest.fail if os.environ.get("JAXDECODE_REQUIRE_TOPOLOGY") == "1" else pytest.skip)(
+            problem
+        )
+    return fresh_process.run(
+        "absent_gpus.py", scenario, axis_type, JAX_SKIP_CUDA_CONSTRAINTS_CHECK="1"
+    )
+
+
+@each_axis_type
+@pytest.mark.parametrize("scenario", ["rows", "vmap"])
+def test_sharded_rows_need_no_collective(scenario, axis_type):
+    programs = compiled(scenario, axis_type)
+    assert {name: x["collectives"] for name, x in programs.items() if x["collectives"]} == {}
+    assert {len(x["kernels"]) for x in programs.values()} == {1}
+
+
+@each_axis_type
+def test_a_sharded_vocabulary_does_need_one(axis_type):
+    program = compiled("vocabulary", axis_type)["sample"]
+    assert program["kernels"] == ["sample"]
+    assert {"all-gather", "all-to-all"} & set(program["collectives"])
+
+
+@each_axis_type
+def test_generate_only_agrees_on_when_to_stop(axis_type):
+    programs = compiled("generate", axis_type)
+    assert "sample" in programs["Sampler"]["kernels"]
+    assert {"beam_candidates", "reorder_beams"} <= set(programs["BeamSearch"]["kernels"])
+    for program in programs.values():
+        # Once after the first token, and once in the loop.
+        assert program["collectives"] == ["all-reduce"] * 2
