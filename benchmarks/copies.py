@@ -40,7 +40,7 @@ def _compare(
         raise AssertionError(f"{op}, {case}: the kernel and its twin disagree")
     # Long calls hide the cost of a launch, and a short loop compiles sooner.
     slow = max(moved or 0, sum(x.nbytes for x in jax.tree.leaves(args))) > 2**27
-    loop = {"calls": 32, "unroll": 1} if slow else {}
+    loop = {"calls": 256, "unroll": 1} if slow else {}
     for name, contender in (("cuda", cuda), ("xla", xla)):
         if carry:
             us = carry_us(contender, *args, **loop)
@@ -53,7 +53,7 @@ def _compare(
 
 def _bandwidth() -> Iterator[Row]:
     x = jnp.zeros(2 * np.prod(LARGE), jnp.int32)
-    us = call_us(lambda _, x: x + 1, x, calls=32, unroll=1)
+    us = call_us(lambda _, x: x + 1, x, calls=256, unroll=1)
     case = f"{x.nbytes / 2**20:.0f} MiB"
     yield {"op": "copy", "case": case, "contender": "xla", "us": us, "bytes": 2 * x.nbytes}
 

@@ -15,9 +15,8 @@ def take(x: Array, index: Array) -> Array:
 
 
 def floor(key: Array, logits: Array) -> Array:
-    """What a log-probability needs at the least: the row's maximum, and its sum of exponentials."""
-    x = logits.astype(jnp.float32)
-    return jnp.stack([x.max(-1), jnp.exp(x - 20).sum(-1)])
+    """The least that any sampler must do: read each row once."""
+    return logits.max(-1)
 
 
 def greedy(key: Array, logits: Array, temperature: float) -> Array:

@@ -85,9 +85,10 @@ def _ours(key: jax.Array, logits: jax.Array, options: dict[str, Any]) -> jd.Samp
 def _compile(cell: Cell) -> dict[str, timing.Loop]:
     """The loops of ours, whose options are traced, and of plain JAX, whose options are static."""
     logits, options = jax.ShapeDtypeStruct((cell.batch, cell.vocab), cell.dtype), cell.options()
-    loops = {"cuda": timing.Loop(_ours, logits, jax.device_put(options))}
+    calls = timing.CALLS if cell.batch <= 32 else timing.CALLS // 2
+    loops = {"cuda": timing.Loop(_ours, logits, jax.device_put(options), calls=calls)}
     forms: list[Callable[..., Any]] = _PLAIN[cell.mode] if cell.has_peers else []
-    size = {"calls": 32, "unroll": 2} if cell.mode == "top-p" else {"calls": 128}
+    size = {"calls": 64, "unroll": 2} if cell.mode == "top-p" else {"calls": calls}
     for form in forms:
         static = lambda key, x, form=form: form(key, x, *options.values())  # noqa: E731
         loops[f"JAX {form.__name__}"] = timing.Loop(static, logits, **size)

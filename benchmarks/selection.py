@@ -26,7 +26,10 @@ _SOFTMAX = {
 
 
 def _compile(form: Callable[..., Any], args: tuple) -> timing.Loop:
-    return timing.Loop(lambda _, *args: form(*args), *args, calls=64)
+    # The plain forms take milliseconds at wide beams.
+    wide = form is not _BEAMS["cuda"] and args[0].ndim == 3 and args[0].shape[1] >= 128
+    size = {"calls": 32, "unroll": 1} if wide else {}
+    return timing.Loop(lambda _, *args: form(*args), *args, **size)
 
 
 def run() -> Iterator[dict]:

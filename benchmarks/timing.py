@@ -13,7 +13,8 @@ import jax
 from jax import lax
 
 UNROLL = 8  # XLA captures a loop body as a CUDA graph only if it has several operations
-_REPEATS = 5
+CALLS = 1024  # starting a run and waiting for it takes about 0.5 ms, which these share
+_REPEATS = 3
 
 
 def _seconds(run: Callable[[], object]) -> float:
@@ -31,7 +32,7 @@ class Loop:
     """A compiled loop of `fn(key, *args)`. Calling it times it, on arguments of the same shapes."""
 
     def __init__(
-        self, fn: Callable[..., Any], *args: Any, calls: int = 256, unroll: int = UNROLL
+        self, fn: Callable[..., Any], *args: Any, calls: int = CALLS, unroll: int = UNROLL
     ) -> None:
         def body(_: Any, carry: Any) -> Any:
             keys, inputs, _ = carry
@@ -58,14 +59,14 @@ class Loop:
         return _median_us(lambda: self.result(*args), self._calls)
 
 
-def call_us(fn: Callable[..., Any], *args: Any, calls: int = 256, unroll: int = UNROLL) -> float:
+def call_us(fn: Callable[..., Any], *args: Any, calls: int = CALLS, unroll: int = UNROLL) -> float:
     """Times `fn(key, *args)`. XLA copies the input of an in-place call here: use `carry_us`."""
     args = jax.device_put(args)
     return Loop(fn, *args, calls=calls, unroll=unroll)(*args)
 
 
 def carry_us(
-    step: Callable[..., Any], carry: Any, *args: Any, calls: int = 256, unroll: int = UNROLL
+    step: Callable[..., Any], carry: Any, *args: Any, calls: int = CALLS, unroll: int = UNROLL
 ) -> float:
     """Times `carry = step(carry, *args)`, which may work in place."""
 

@@ -171,10 +171,10 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm) MergeKernel(const Roun
 template <typename T>
 cudaError_t LaunchRound(const Round& round, int64_t entries, cudaStream_t stream) {
   const cudaError_t status = LaunchTeams(ListKernel<T>, sizeof(Shared), entries * round.beams,
-                                         UsefulBlocks(round.logits.width), stream, round);
+                                         {UsefulBlocks(round.logits.width)}, stream, round);
   if (status != cudaSuccess) return status;
   const int64_t blocks = CeilDiv<int64_t>(round.beams * round.listed, kMergedKeysPerBlock);
-  return LaunchTeams(MergeKernel<T>, sizeof(Shared), entries, blocks, stream, round);
+  return LaunchTeams(MergeKernel<T>, sizeof(Shared), entries, {blocks}, stream, round);
 }
 
 }  // namespace

@@ -34,13 +34,20 @@ struct Noise {
 
   JD_INLINE float SmallestTail() const { return fine ? 0x1p-65f : 0x1p-23f; }
 
+  JD_INLINE uint2 Hash(uint32_t id) const {
+    const Word index = counter + id;
+    return Threefry(key, {static_cast<uint32_t>(index >> 32), static_cast<uint32_t>(index)});
+  }
+
+  // The tail's first 32 bits, or a little less.
+  JD_INLINE uint32_t Leading(uint2 hash) const { return hash.x ^ (~hash.y & (fine ? 0 : ~0u)); }
+
   template <int kCount>
   JD_INLINE void Tails(const uint32_t (&ids)[kCount], float (&tails)[kCount]) const {
     uint2 hashes[kCount];
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      const Word index = counter + ids[i];
-      hashes[i] = Threefry(key, {static_cast<uint32_t>(index >> 32), static_cast<uint32_t>(index)});
+      hashes[i] = Hash(ids[i]);
       tails[i] = 2 - __uint_as_float((hashes[i].x ^ hashes[i].y) >> 9 | 0x3f800000u);
     }
     if (!fine) return;
@@ -74,6 +81,11 @@ class Draw {
     reach_ = slack_ < 1 ? fminf(reach_, Exp2((top_score_ - score + slack_) * kLog2E)) : INFINITY;
   }
 
+  // A score that the winner among tokens of this mass reaches in all but one draw of 1600.
+  JD_INLINE float LikelyScore(Weight mass) const {
+    return top_score_ + __logf(masses_.ToRatio(mass)) - 2;
+  }
+
   // No token below this value can reach what is demanded.
   JD_INLINE float Hopeless() const { return masses_.ValueAt(noise_.SmallestTail() / reach_); }
 
@@ -81,6 +93,26 @@ class Draw {
     float tail[1];
     noise_.Tails({id}, tail);
     Score(id, value, tail[0]);
+  }
+
+  // Of a group's `hits`, those whose noise would be enough for the group's best value. This is
+  // where a wide draw spends its time: it loads nothing, and keeps several hashes in flight.
+  template <int kRun>
+  JD_INLINE uint32_t Sieve(uint32_t tile, uint32_t hits, float top) const {
+    const float winning_tail = masses_.Ratio(top) * reach_;
+    if (!(winning_tail < 1.0f / kGroup)) return hits;
+    const uint32_t limit = __float2uint_rn(winning_tail * 0x1p32f) + 512;
+    uint32_t passed = 0;
+#pragma unroll 1
+    for (uint32_t left = hits; left;) {
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        const uint32_t element = TakeBit(left);
+        const uint2 hash = noise_.Hash(TokenId<kRun>(tile, element));
+        if (noise_.Leading(hash) <= limit) passed |= 1u << element;
+      }
+    }
+    return passed & hits;
   }
 
   // Offers those of a batch that rank no lower than `last`.

@@ -100,15 +100,9 @@ JD_INLINE Gathered GatherNucleus(Range& range, Weight total, const Settings& set
   range.lo = max(range.lo, LowestKey(masses.ValueAt(light * 0.99f)));
   const Range near = NarrowRoughly(tokens, masses, range, settings.top_p, total);
 
-  Sum ahead;
-  range.lo = near.lo;
-  if (total / kSmallNucleus > masses(ValueOf(near.lo)) && near.hi < range.hi) {
-    range.hi = near.hi;
-    tokens.VisitValues(ValueOf(near.hi + 1), [&](float value, bool counts) {
-      ahead.weight += masses.FromRatio(counts ? masses.Ratio(value) : 0);
-    });
-  }
-  Gathered gathered = Gather(tokens, range, ahead);
+  const bool small = total / kSmallNucleus <= masses(ValueOf(near.lo));
+  range = {near.lo, small ? range.hi : near.hi};
+  const Gathered gathered = Gather(tokens, range, masses);
   if (gathered.count <= kListCapacity) return gathered;
 
   const Bracket exact = FindByMass(tokens, range, settings.Target(total) - gathered.ahead, masses);

@@ -45,7 +45,7 @@ cudaError_t LaunchFilterLogits(const FilterLogitsArgs& args, int64_t rows, cudaS
   const Logits& logits = args.filter.logits;
   return WithFloatType(logits.type, [&](auto type) {
     return LaunchTeams(FilterLogitsKernel<decltype(type)>, sizeof(Shared), rows,
-                       UsefulBlocks(logits.width), stream, args);
+                       {UsefulBlocks(logits.width)}, stream, args);
   });
 }
 

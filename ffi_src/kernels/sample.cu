@@ -25,27 +25,48 @@ JD_INLINE Drawn DrawFromList(const Kept& kept, Draw draw) {
   return team::BlockReduce(Drawn{draw.best(), {kept.mass}});
 }
 
-// The likeliest tokens go first. Their best score rules out most of the others unseen, unless the
-// kept mass is still to be added up.
+// Offers the kept tokens of a range of values. Their mass is added up unless it is known.
 template <typename T>
-JD_INLINE Drawn DrawFromRow(const Kept& kept, const Masses& masses, Draw draw) {
-  Range range{max(kept.last, LowestKey(masses.ValueAt(expf(-kDrawHead)))),
-              HighestKey(masses.top())};
+JD_INLINE Drawn OfferRange(Range range, const Kept& kept, const Masses& masses, Draw& draw) {
+  const Tokens<T> tokens{};
   Sum mass;
-#pragma unroll 1
-  while (true) {
-    Tokens<T>{}.VisitBatches(range, [&](const Batch& batch) {
+  tokens.VisitGroups(range, Ignore{}, [&](uint32_t tile, uint32_t hits, float top) {
+    if (kept.mass) hits = draw.Sieve<Tokens<T>::kRun>(tile, hits, top);
+    tokens.ForBatches(tile, hits, [&](const Batch& batch) {
       draw.Offer(batch, kept.last);
       if (kept.mass) return;
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) mass.weight += batch.real(i) ? masses(batch.values[i]) : 0;
     });
-    const Drawn drawn = team::Reduce(Drawn{draw.best(), mass});
+  });
+  return team::Reduce(Drawn{draw.best(), mass});
+}
+
+// A score to beat rules out most tokens unseen. A peaked row gets one from its likeliest tokens,
+// which go first. A flat row guesses one from its mass, and is drawn again if no token reaches it.
+template <typename T>
+JD_INLINE Drawn DrawFromRow(const Kept& kept, const Masses& masses, const Draw& fresh) {
+  const Range all{kept.last, HighestKey(masses.top())};
+  Range range = all;
+  Draw draw = fresh;
+  float guess = -INFINITY;
+  if (masses.ToRatio(kept.mass) > kFlatMass) {
+    draw.Demand(guess = draw.LikelyScore(kept.mass));
+    range.lo = max(all.lo, LowestKey(draw.Hopeless()));
+  } else if (kept.mass) {
+    range.lo = max(all.lo, LowestKey(masses.ValueAt(expf(-kDrawHead))));
+  }
+#pragma unroll 1
+  while (true) {
+    const Drawn drawn = OfferRange<T>(range, kept, masses, draw);
+    if (drawn.first.key < LowestKey(guess)) {
+      draw = fresh, range = all, guess = -INFINITY;
+      continue;
+    }
     draw.Demand(ValueOf(drawn.first.key));
-    const Key floor = kept.mass ? max(kept.last, LowestKey(draw.Hopeless())) : kept.last;
+    const Key floor = max(all.lo, LowestKey(draw.Hopeless()));
     if (range.lo <= floor) return {drawn.first, {kept.mass + drawn.second.weight}};
-    // The float just below: as a key, one less than zero's would be -0.0, which equals it.
-    range = {floor, HighestKey(nextafterf(ValueOf(range.lo), -INFINITY))};
+    range = {floor, KeyBelow(ValueOf(range.lo))};
   }
 }
 
@@ -98,9 +119,11 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm) SampleKernel(const Sam
 
 cudaError_t LaunchSample(const SampleArgs& args, int64_t rows, cudaStream_t stream) {
   const Logits& logits = args.filter.logits;
+  // With neither top-k nor min-p, a few rows may have most of their tokens to go over again.
+  const bool uneven = !args.filter.top_k && !args.filter.min_p;
   return WithFloatType(logits.type, [&](auto type) {
     return LaunchTeams(SampleKernel<decltype(type)>, sizeof(Shared), rows,
-                       UsefulBlocks(logits.width), stream, args);
+                       {UsefulBlocks(logits.width), uneven}, stream, args);
   });
 }
 

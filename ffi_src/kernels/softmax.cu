@@ -43,7 +43,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm) SoftmaxKernel(const So
 cudaError_t LaunchSoftmax(const SoftmaxArgs& args, int64_t rows, cudaStream_t stream) {
   return WithFloatType(args.logits.type, [&](auto type) {
     return LaunchTeams(SoftmaxKernel<decltype(type)>, sizeof(Shared), rows,
-                       UsefulBlocks(args.logits.width), stream, args);
+                       {UsefulBlocks(args.logits.width)}, stream, args);
   });
 }
 

@@ -29,8 +29,8 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm) TopKKernel(const TopKA
 cudaError_t LaunchTopK(const TopKArgs& args, int64_t rows, cudaStream_t stream) {
   if (args.k == 0) return cudaSuccess;
   return WithFloatType(args.x.type, [&](auto type) {
-    return LaunchTeams(TopKKernel<decltype(type)>, sizeof(Shared), rows, UsefulBlocks(args.x.width),
-                       stream, args);
+    return LaunchTeams(TopKKernel<decltype(type)>, sizeof(Shared), rows,
+                       {UsefulBlocks(args.x.width)}, stream, args);
   });
 }
 

@@ -1,8 +1,8 @@
 """Where top-k and top-p cut a row, in pure JAX and with no sort of the vocabulary.
 
 Most rows are settled by a shortlist of their best tokens, and the rest by bisection. XLA orders a
-float sum by the array's shape, so masses are summed as integers or in a fixed order: a row's cut
-then depends on that row alone.
+float sum by the array's shape, so masses are summed as integers: a row's cut then depends on
+that row alone.
 """
 
 import functools
@@ -19,7 +19,7 @@ from jaxdecode._ops.tempering import Tempering
 
 SHORTLIST = 1024
 _LIMB = 2.0**20  # SHORTLIST limbs add up within int32
-_FOLD = 8
+_CHUNK = 256
 
 
 class Cut(NamedTuple):
@@ -50,20 +50,28 @@ def _in_fixed_point(add: Callable[[Array], Array], weights: Array) -> Array:
     return (high + low / _LIMB) / _LIMB
 
 
-def _folded(x: Array, fill: float) -> list[Array]:
-    parts = ranking.in_chunks(x, -(-x.shape[-1] // _FOLD), fill)
-    return [parts[..., i, :] for i in range(parts.shape[-2])]
+class _Masses:
+    """Weights in [0, 1] as one int32 each, in units chosen for each chunk so that its sum fits."""
 
+    def __init__(self, weights: Array) -> None:
+        chunks = ranking.in_chunks(weights, _CHUNK, 0)
+        largest = jnp.maximum(chunks.max(-1, keepdims=True), 2.0**-60)
+        ratios = chunks / largest * 2.0**22
+        bound = jnp.ceil(ratios).astype(jnp.int32).sum(-1, keepdims=True, dtype=jnp.int32)
+        gain = (1 << lax.clz(bound | 1 << 22) - 1).astype(jnp.float32) / 2
+        self._units = (largest / gain * 2.0**-22)[..., 0]
+        self._counts = jnp.round(ratios * gain).astype(jnp.int32)
 
-def _mass(parts: list[Array]) -> Array:
-    """The sum of `_folded` weights. Folding first makes the integer sums cheap."""
-    means, scale = functools.reduce(jnp.add, parts) / _FOLD, float(_FOLD)
-    while True:
-        chunks = ranking.in_chunks(means, SHORTLIST, 0)
-        sums = _in_fixed_point(lambda limb: limb.sum(-1, dtype=jnp.int32), chunks)
-        if sums.shape[-1] == 1:
-            return sums[..., 0] * scale
-        means, scale = sums / SHORTLIST, scale * SHORTLIST
+    def sum(self, where: Array | None = None) -> Array:
+        """`where` is in chunks too."""
+        counts = self._counts if where is None else jnp.where(where, self._counts, 0)
+        sums, scale = counts.sum(-1, dtype=jnp.int32).astype(jnp.float32) * self._units, 1.0
+        size = _CHUNK
+        while sums.shape[-1] > 1:
+            means = ranking.in_chunks(sums / size, min(SHORTLIST, sums.shape[-1]), 0)
+            sums = _in_fixed_point(lambda limb: limb.sum(-1, dtype=jnp.int32), means)
+            scale, size = scale * size, SHORTLIST
+        return sums[..., 0] * scale
 
 
 def _bisect(reaches: Callable[[Array], Array], rows: tuple[int, ...], bits: int) -> Array:
@@ -71,35 +79,49 @@ def _bisect(reaches: Callable[[Array], Array], rows: tuple[int, ...], bits: int)
 
     def step(i: Array, low: Array) -> Array:
         trial = low + (np.int32(1) << (31 - i).astype(jnp.int32))  # the first step wraps to zero
-        return jnp.where(reaches(trial[..., None]), trial, low)
+        return jnp.where(reaches(trial), trial, low)
 
     return lax.fori_loop(0, bits, step, jnp.full(rows, np.iinfo(np.int32).min, jnp.int32))
 
 
+def _order_in_chunks(x: Array) -> Array:
+    return ranking.to_order(ranking.in_chunks(x, _CHUNK, -np.inf))
+
+
 def _cut_at(order: Array, level: Array, ties: Array) -> Cut:
     """Keeps what lies above `level`, and the first `ties` tokens that lie on it."""
-    seen = jnp.cumsum(order == level[..., None], -1, dtype=jnp.int32)
-    return Cut(ranking.from_order(level), (seen < ties[..., None]).sum(-1, dtype=jnp.int32))
+
+    def reach(counts: Array, wanted: Array) -> tuple[Array, Array]:
+        short = jnp.cumsum(counts, -1, dtype=jnp.int32) < wanted[..., None]
+        return short.sum(-1, dtype=jnp.int32), wanted - counts.sum(-1, where=short, dtype=jnp.int32)
+
+    chunk, ties = reach((order == level[..., None, None]).sum(-1, dtype=jnp.int32), ties)
+    inside = jnp.take_along_axis(order, chunk[..., None, None], -2, mode="clip")[..., 0, :]
+    place, _ = reach((inside == level[..., None]).astype(jnp.int32), ties)
+    return Cut(ranking.from_order(level), chunk * _CHUNK + place)
 
 
 def _cut_by_count(x: Array, k: Array, bits: int) -> Cut:
-    order = ranking.to_order(x)
-    level = _bisect(lambda low: (order >= low).sum(-1, dtype=jnp.int32) >= k, k.shape, bits)
-    return _cut_at(order, level, k - (order > level[..., None]).sum(-1, dtype=jnp.int32))
+    order = _order_in_chunks(x)
+
+    def count_from(low: Array) -> Array:
+        return (order >= low[..., None, None]).sum((-2, -1), dtype=jnp.int32)
+
+    level = _bisect(lambda low: count_from(low) >= k, k.shape, bits)
+    return _cut_at(order, level, k - count_from(level + 1))
 
 
 def _cut_by_mass(x: Array, row: Tempering, within: Cut, p: Array, bits: int) -> Cut:
-    order = ranking.to_order(x)
-    weights = jnp.where(within.keeps(x, token_ids(x)), jnp.exp(row.log_weight(x)), 0)
-    parts = list(zip(_folded(order, 0), _folded(weights, 0), strict=True))
+    order = _order_in_chunks(x)
+    masses = _Masses(jnp.where(within.keeps(x, token_ids(x)), jnp.exp(row.log_weight(x)), 0))
 
     def mass_from(low: Array) -> Array:
-        return _mass([jnp.where(o >= low, w, 0) for o, w in parts])
+        return masses.sum(order >= low[..., None, None])
 
-    target = p * _mass([w for _, w in parts])
+    target = p * masses.sum()
     level = _bisect(lambda low: mass_from(low) >= target, p.shape, bits)
     tie_weight = jnp.exp(row.log_weight(ranking.from_order(level)[..., None]))[..., 0]
-    ties = jnp.ceil((target - mass_from(level[..., None] + 1)) / tie_weight)
+    ties = jnp.ceil((target - mass_from(level + 1)) / tie_weight)
     cut = _cut_at(order, level, jnp.where(ties > 1, ties, 1).astype(jnp.int32))
     return _choose(within.keeps(cut.value[..., None], cut.id[..., None])[..., 0], cut, within)
 
@@ -133,7 +155,7 @@ def find_cut(
         if width < vocab:
             total = lax.cond(
                 open_ended.any(),
-                lambda: jnp.where(open_ended, _mass(_folded(jnp.exp(row.log_weight(x)), 0)), total),
+                lambda: jnp.where(open_ended, _Masses(jnp.exp(row.log_weight(x))).sum(), total),
                 lambda: total,
             )
         nucleus = 1 + (through < (p * total)[..., None]).sum(-1, dtype=jnp.int32)

@@ -10,7 +10,7 @@ from jax import Array, lax
 from jaxdecode._ops import noise
 from jaxdecode._ops.cut import SHORTLIST, Cut, find_cut, shortlist
 from jaxdecode._ops.options import adjusted, token_ids
-from jaxdecode._ops.ranking import pick
+from jaxdecode._ops.ranking import best, pick
 from jaxdecode._ops.tempering import Tempering, temper
 
 _SMALL_K = 64
@@ -100,14 +100,19 @@ def sample(
         kept = f.keeps(values, ids)
         scores = f.row.scale(values) + noise.gumbel(key, counter, ids, bool(fine))
         mass = jnp.where(kept, jnp.exp(f.row.log_weight(values)), 0).sum(-1)
-        return _best_id(jnp.where(kept, scores, -jnp.inf), ids), mass
+        return jnp.where(kept, scores, -jnp.inf), mass
 
-    if f.values.shape == f.x.shape:
-        token, mass = draw(f.values, f.ids)
-    else:
-        token, mass = lax.cond(
-            f.short.all(), lambda: draw(f.values, f.ids), lambda: draw(f.x, token_ids(f.x))
-        )
+    def from_shortlist() -> tuple[Array, Array]:
+        scores, mass = draw(f.values, f.ids)
+        return _best_id(scores, f.ids), mass
+
+    def from_row() -> tuple[Array, Array]:
+        # On a CPU, an argmax would take the hash into its own loop, which is not vectorised.
+        scores, mass = draw(f.x, token_ids(f.x))
+        return best(scores, 1)[1][..., 0], mass
+
+    whole = f.values.shape == f.x.shape
+    token, mass = from_shortlist() if whole else lax.cond(f.short.all(), from_shortlist, from_row)
     valid = f.row.valid
     token = jnp.where(valid, token, 0)
     logprob = f.row.log_weight(pick(f.x, token)[..., None])[..., 0] - jnp.log(mass)

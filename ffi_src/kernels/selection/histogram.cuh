@@ -39,7 +39,7 @@ class Bins {
     const float step = __uint_as_float(0x7f000000u - __float_as_uint(scale_));  // 1 / scale
     const float top = top_cell_ - kWholeNumbers;
     const Key lo = last >= kBins - 1 ? 0 : LowestKey((top - last) * step);
-    return {max(range_.lo, lo), min(range_.hi, LowestKey((top - first + 1) * step) - 1)};
+    return {max(range_.lo, lo), min(range_.hi, KeyBelow((top - first + 1) * step))};
   }
 
  private:
@@ -148,8 +148,8 @@ JD_INLINE Range NarrowRoughly(Source source, const Masses& masses, Range range, 
   constexpr float kTotal = 0x1p31f;
   const float unit = kTotal / masses.ToRatio(total);
   uint32_t* copy = reinterpret_cast<uint32_t*>(search.copies) + threadIdx.x % kBinCopies;
-  source.VisitValues(ValueOf(range.lo), [&](float value, bool counts) {
-    value = counts ? value : -INFINITY;  // which weighs nothing
+  source.VisitValues(range.lo, [&](float value, bool allowed) {
+    value = allowed & (value >= ValueOf(range.lo)) ? value : -INFINITY;  // which weighs nothing
     atomicAdd(copy + bins.IndexOf(value) * kBinCopies, __float2uint_rn(masses.Ratio(value) * unit));
   });
   __syncthreads();

@@ -31,6 +31,9 @@ JD_INLINE uint32_t IdOf(Key key) { return ~static_cast<uint32_t>(key); }
 JD_INLINE Key HighestKey(float value) { return MakeKey(value, 0); }
 JD_INLINE Key LowestKey(float value) { return MakeKey(value, ~0u); }
 
+// The highest key of any lower value. It steps over -0.0, which is not lower than 0.0.
+JD_INLINE Key KeyBelow(float value) { return Pack(Order(value) - (value == 0 ? 2 : 1), 0); }
+
 // Keys from `lo` to `hi`, both included.
 struct Range {
   Key lo, hi;

@@ -14,7 +14,7 @@ using Group = float[kGroup];
 
 template <int kRun>
 JD_INLINE uint32_t TokenId(uint32_t tile, uint32_t element) {
-  return tile * kTile + element / kRun * (kLanes * kRun) + Lane() * kRun + element % kRun;
+  return tile * kTile + Lane() * kRun + element + (element & -kRun) * (kLanes - 1);
 }
 
 JD_INLINE float Largest(const Group& x) {

@@ -115,6 +115,7 @@ JD_INLINE uint32_t BestId(MaxKey best) {
   const float top = ValueOf(best.key);
   const uint32_t allowed = reader.Allowed(tile);
   uint32_t hits = 0;
+
   reader.ForEach(tile, [&](int i, float value) {
     if (value == top) hits |= 1u << i;
   });
@@ -147,6 +148,17 @@ struct Summaries {
   }
 };
 
+struct Ignore {
+  JD_INLINE void operator()(float, bool) const {}
+};
+
+// Clears the highest bit and returns its place, which is 0 if there is none.
+JD_INLINE uint32_t TakeBit(uint32_t& bits) {
+  const uint32_t place = 31 - __clz(bits | 1);
+  bits &= ~(1u << place);
+  return place;
+}
+
 // Tokens of one group. Those past the last real one repeat the group's first id.
 struct Batch {
   int left;
@@ -167,72 +179,69 @@ struct Tokens {
   JD_INLINE uint32_t last_id() const { return size() - 1; }
   JD_INLINE Summaries<Score> bounds() const { return {score}; }
 
-  // Calls visit(key, value) for each token in the range, on the thread that scanned it.
-  template <typename Visitor>
-  JD_INLINE void Visit(Range range, Visitor visit) const {
-    VisitBatches(range, [&](const Batch& batch) {
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        const Key key = MakeKey(batch.values[i], batch.ids[i]);
-        if (batch.real(i) && range.Holds(key)) visit(key, batch.values[i]);
-      }
-    });
-  }
-
-  // Calls visit(batch) with the tokens whose values are in the range, whatever their ids. A batch's
-  // loads, and the work on it, overlap.
-  template <typename Visitor>
-  JD_INLINE void VisitBatches(Range range, Visitor visit) const {
-    const Reader<T> reader(ScannedRow());
-    const float lo = ValueOf(range.lo), hi = ValueOf(range.hi);
-    ForGroups(range.lo, [&](uint32_t tile) {
-      uint32_t allowed = reader.Allowed(tile), hits = 0;
-      reader.ForEach(tile, [&](int i, float x) {
-        if (!(score(x) < lo) && !(score(x) > hi)) hits |= 1u << i;
-      });
-      if (!(lo > -INFINITY)) allowed &= reader.Inside(tile);
-      const uint32_t first = TokenId<kRun>(tile, 0);
-#pragma unroll 1
-      for (hits &= allowed; hits;) {
-        Batch batch{__popc(hits)};
+  // Calls visit(key, value) for each token in the range, on the thread that scanned it. `watch` is
+  // called as by VisitValues.
+  template <typename Visitor, typename Watch = Ignore>
+  JD_INLINE void Visit(Range range, Visitor visit, Watch watch = {}) const {
+    VisitGroups(range, watch, [&](uint32_t tile, uint32_t hits, float) {
+      ForBatches(tile, hits, [&](const Batch& batch) {
 #pragma unroll
         for (int i = 0; i < kBatch; ++i) {
-          const uint32_t element = 31 - __clz(hits | 1);
-          hits &= ~(1u << element);
-          batch.ids[i] = first + element + element / kRun * (kLanes - 1) * kRun;
+          const Key key = MakeKey(batch.values[i], batch.ids[i]);
+          if (batch.real(i) && range.Holds(key)) visit(key, batch.values[i]);
         }
-        reader.Biased(batch.ids, batch.values);
-        for (float& value : batch.values) value = score(value);
-        visit(batch);
-      }
+      });
     });
   }
 
-  // Calls visit(value, counts) for whole groups, where `counts` marks the tokens from the finite
-  // `lo` up. With no branch for each token, this suits light work on many of them.
-  template <typename Visitor>
-  JD_INLINE void VisitValues(float lo, Visitor visit) const {
+  // Calls watch(value, allowed) for every token of the groups that reach `lo`. With no branch for
+  // each token, this suits light work on many of them.
+  template <typename Watch>
+  JD_INLINE void VisitValues(Key lo, Watch watch) const {
+    VisitGroups({lo, lo}, watch, [](uint32_t, uint32_t, float) {});
+  }
+
+  // Calls visit(tile, hits, top) for each of this thread's groups that reach the range. `hits` has
+  // a bit for each token whose value is in the range, whatever its id.
+  template <typename Watch, typename Visitor>
+  JD_INLINE void VisitGroups(Range range, Watch watch, Visitor visit) const {
     const Reader<T> reader(ScannedRow());
-    ForGroups(LowestKey(lo), [&](uint32_t tile) {
-      const uint32_t allowed = reader.Allowed(tile);
-      reader.ForEach(
-          tile, [&](int i, float x) { visit(score(x), (score(x) >= lo) & (allowed >> i & 1)); });
-    });
-  }
-
-  // Calls use(tile) for each of this thread's groups that may hold a key from `lo` up.
-  template <typename Use>
-  JD_INLINE void ForGroups(Key lo, Use use) const {
     const detail::Units units(ScannedRow());
+    const auto top = [&](int slot) { return score(GetShared().row.maxima[units.Summary(slot)]); };
     uint32_t slots = 0;
     units.ForSlots([&](int slot) {
-      const float top = score(GetShared().row.maxima[units.Summary(slot)]);
-      slots |= (MakeKey(top, units.FirstTile(slot) * kTile) >= lo) << slot;
+      slots |= (MakeKey(top(slot), units.FirstTile(slot) * kTile) >= range.lo) << slot;
     });
-    // Each lane takes its own next hit, so a warp waits for memory as few times as it can.
+
+    // Each lane takes its own next group, so a warp waits for memory as few times as it can.
+    const float lo = ValueOf(range.lo), hi = ValueOf(range.hi);
 #pragma unroll 1
     for (; slots; slots &= slots - 1) {
-      units.ForTiles(__ffs(slots) - 1, [&](uint32_t tile, bool) { use(tile); });
+      const int slot = __ffs(slots) - 1;
+      units.ForTiles(slot, [&](uint32_t tile, bool) {
+        uint32_t allowed = reader.Allowed(tile), hits = 0;
+        reader.ForEach(tile, [&](int i, float x) {
+          watch(score(x), allowed >> i & 1);
+          if (!(score(x) < lo) && !(score(x) > hi)) hits |= 1u << i;
+        });
+        if (!(lo > -INFINITY)) allowed &= reader.Inside(tile);
+        visit(tile, hits & allowed, top(slot));
+      });
+    }
+  }
+
+  // Calls visit(batch) with a group's `hits`. A batch's loads, and the work on it, overlap.
+  template <typename Visitor>
+  JD_INLINE void ForBatches(uint32_t tile, uint32_t hits, Visitor visit) const {
+    const Reader<T> reader(ScannedRow());
+#pragma unroll 1
+    while (hits) {
+      Batch batch{__popc(hits)};
+#pragma unroll
+      for (uint32_t& id : batch.ids) id = TokenId<kRun>(tile, TakeBit(hits));
+      reader.Biased(batch.ids, batch.values);
+      for (float& value : batch.values) value = score(value);
+      visit(batch);
     }
   }
 };

@@ -61,17 +61,18 @@ struct Gathered {
   Weight ahead;
 };
 
-// Lists the keys in `range` for SortGathered. A Sum given as `ahead` is added up on the way.
-template <typename Source, typename Ahead = std::nullptr_t>
-JD_INLINE Gathered Gather(Source source, Range range, Ahead ahead = {}) {
-  constexpr bool kSums = std::is_same_v<Ahead, Sum>;
+// Lists the keys in `range` for SortGathered. Given `masses`, it also adds up the tokens whose
+// values lie above the range.
+template <typename Source, typename Weigh = std::nullptr_t>
+JD_INLINE Gathered Gather(Source source, Range range, Weigh masses = {}) {
+  constexpr bool kSums = std::is_same_v<Weigh, Masses>;
   ListStorage& list = GetShared().search.list;
   Key* found = team::Size() == 1 ? list.gathered : list.found;
   if (threadIdx.x == 0) list.count = 0;
   __syncthreads();
-  source.Visit(range, [&](Key key, float) {
+  const auto append = [&](Key key, float) {
     if (const uint32_t slot = atomicAdd(&list.count, 1); slot < kListCapacity) found[slot] = key;
-  });
+  };
 
   const auto add_up = [&](Sum own) {
     const auto peer = team::Exchange(Gathered{list.count, own.weight});
@@ -82,8 +83,13 @@ JD_INLINE Gathered Gather(Source source, Range range, Ahead ahead = {}) {
   };
   detail::Lists all;
   if constexpr (kSums) {
+    Sum ahead;
+    source.Visit(range, append, [&](float value, bool allowed) {
+      ahead.weight += masses(allowed & (value > ValueOf(range.hi)) ? value : -INFINITY);
+    });
     all = team::WithMerged(ahead, add_up);
   } else {
+    source.Visit(range, append);
     all = team::ByFirstWarp([&] { return add_up({}); });
   }
   if (team::Size() > 1 && all.count <= kListCapacity) {

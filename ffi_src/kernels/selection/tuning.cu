@@ -50,13 +50,16 @@ cudaError_t CachedCapacity(const void* kernel, size_t shared_bytes, Capacity* ca
 
 }  // namespace
 
-cudaError_t PlanTeams(const void* kernel, size_t shared_bytes, int64_t rows, int64_t useful_blocks,
+cudaError_t PlanTeams(const void* kernel, size_t shared_bytes, int64_t rows, RowWork work,
                       LaunchShape* shape) {
   Capacity capacity;
   const cudaError_t status = CachedCapacity(kernel, shared_bytes, &capacity);
   if (status != cudaSuccess) return status;
-  unsigned size = std::clamp<int64_t>(useful_blocks, 1, kMaxTeam);
+  const unsigned largest = std::clamp<int64_t>(work.useful_blocks, 1, kMaxTeam);
+  unsigned size = largest;
   while (size > 1 && capacity[size] < rows) --size;
+  // When all rows start at once the slowest sets the time, so halving it is worth a second wave.
+  if (work.uneven && size == 1 && largest == kMaxTeam && rows <= 2 * capacity[2]) size = 2;
   *shape = {dim3(rows, size), kThreads, shared_bytes, size};
   return cudaSuccess;
 }

@@ -35,26 +35,32 @@ constexpr int kSmallNucleus = 1024;
 constexpr int kBatch = 4;  // tokens that a thread revisits at once
 // A wide draw first settles the tokens this many nats from the best. Their score prunes the rest.
 constexpr float kDrawHead = 3.5f;
+constexpr float kFlatMass = 64;  // a row is flat if it weighs this many times its best token
 
 // Past this many keys an entry, each beam lists only its best few, and is asked again if need be.
 constexpr int64_t kMaxMergedKeys = 65536;
 constexpr int kMinBeamList = 64;
 constexpr int kMergedKeysPerBlock = 4096;
 
-// Launches `rows` teams of `kernel`. Each is as large as the device can hold with all running at
-// once, up to the `useful_blocks` that have work. Without clusters a team is one block.
-cudaError_t PlanTeams(const void* kernel, size_t shared_bytes, int64_t rows, int64_t useful_blocks,
+struct RowWork {
+  int64_t useful_blocks;
+  bool uneven = false;  // whether some rows may take far longer than the others
+};
+
+// Shapes a launch of `rows` teams. Each is as large as the device can hold with all running at
+// once, up to the blocks that have work. Without clusters a team is one block.
+cudaError_t PlanTeams(const void* kernel, size_t shared_bytes, int64_t rows, RowWork work,
                       LaunchShape* shape);
 
 // A block for every round of tiles.
 inline int64_t UsefulBlocks(int64_t width) { return CeilDiv<int64_t>(width, kTile * kWarps); }
 
 template <typename Args>
-cudaError_t LaunchTeams(void (*kernel)(Args), size_t shared_bytes, int64_t rows,
-                        int64_t useful_blocks, cudaStream_t stream, const Args& args) {
+cudaError_t LaunchTeams(void (*kernel)(Args), size_t shared_bytes, int64_t rows, RowWork work,
+                        cudaStream_t stream, const Args& args) {
   LaunchShape shape;
   const cudaError_t status =
-      PlanTeams(reinterpret_cast<const void*>(kernel), shared_bytes, rows, useful_blocks, &shape);
+      PlanTeams(reinterpret_cast<const void*>(kernel), shared_bytes, rows, work, &shape);
   return status == cudaSuccess ? Launch(kernel, shape, stream, args) : status;
 }
 
