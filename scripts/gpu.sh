@@ -20,13 +20,19 @@ step_test() {
 }
 
 step_sanitize() {
+  local jobs=() failed=0
   for tool in ${SANITIZERS:-memcheck racecheck synccheck initcheck}; do
+    # initcheck must see XLA's kernels too, or it takes what they write for uninitialised.
+    local only=(--kernel-name kns=jaxdecode)
+    [[ $tool != initcheck ]] || only=()
     # XLA's memory pool would hide an access beyond a buffer.
     XLA_PYTHON_CLIENT_ALLOCATOR=platform compute-sanitizer --tool "$tool" --error-exitcode 1 \
-      --kernel-name kns=jaxdecode --report-api-errors no \
+      "${only[@]}" --report-api-errors no --prefix "== $tool:" \
       "$python" -m pytest -q tests/test_every_kernel.py &
+    jobs+=($!)
   done
-  for job in $(jobs -p); do wait "$job"; done
+  for job in "${jobs[@]}"; do wait "$job" || failed=1; done
+  return $failed
 }
 
 step_bench() {

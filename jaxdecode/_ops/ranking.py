@@ -48,8 +48,9 @@ def best(x: Array, k: int) -> tuple[Array, Array]:
     if size < 4:
         return top_k(x)
     # The best k lie in the k chunks with the best maxima, and maxima are cheap on any backend.
+    # They are taken of integers, because JAX 0.10 can skip a NaN among floats on a CPU.
     chunks = in_chunks(x, size, -np.inf)
-    chosen = jnp.sort(top_k(chunks.max(-1))[1])
+    chosen = jnp.sort(top_k(from_order(to_order(chunks).max(-1)))[1])
     pool = jnp.take_along_axis(chunks, chosen[..., None], -2, mode="clip")
     values, slots = top_k(pool.reshape(*x.shape[:-1], k * size))
     return values, jnp.take_along_axis(chosen, slots // size, -1, mode="clip") * size + slots % size

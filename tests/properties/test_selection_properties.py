@@ -146,3 +146,5 @@ def test_a_nan_deep_in_a_wide_row_is_noticed(implementation, normalize):
     check_beams(logits, np.zeros((1, 4)), 2000, implementation, normalize=normalize)
     greedy = jd.softmax(logits[0], temperature=0, implementation=implementation)
     assert np.isnan(greedy).all(-1).tolist() == [False, True, False, False]
+    check_top_k(logits[0], 2, implementation)
+    assert check_sample(logits[0], implementation).valid.tolist() == [True, False, True, True]
