@@ -64,6 +64,9 @@ toolkit=
 [[ $JAXDECODE_CUDA == 0 || $JAXDECODE_CUDA == pypi ]] || toolkit=$("$python" cmake/nvcc.py)
 if [[ $plugin == cuda && -z $toolkit && $JAXDECODE_CUDA != 0 ]]; then
   JAXDECODE_CUDA=pypi
+elif [[ $plugin == cuda12 && -z $toolkit && -z $JAXDECODE_CUDA ]]; then
+  echo "No nvcc was found, and PyPI's needs driver 580, so jaxdecode will run as pure JAX"
+  JAXDECODE_CUDA=0
 elif [[ $plugin == cuda12 && $JAXDECODE_CUDA != 0 && $toolkit != 12 ]]; then
   fail "driver $driver runs only CUDA 12. Update it to 580 or later, set CUDACXX to an nvcc of" \
     "CUDA 12, or set JAXDECODE_CUDA=0 to run without the kernels."
