@@ -14,15 +14,24 @@ COMMON = {"max_new_tokens": 16, "eos_id": 2, "repetition_penalty": 1.2}
 
 
 @jax.jit
-def decode(step_fn, states, logits, key):
+def generate(strategy, step_fn, states, logits, key):
+    return jd.generate(strategy, step_fn, states, logits, key=key).tokens
+
+
+@jax.jit
+def scan(step_fn, states, logits, key):
     def body(carry, key):
         states, logits = carry
         tokens = jd.sample(key, logits, top_p=0.9).token
         return step_fn(states, tokens, 0), tokens
 
+    return jax.lax.scan(body, (states, logits), jax.random.split(key, 16))[1]
+
+
+def decode(*inputs):
+    # A program each: with whole loops captured, JAX 0.11.2 corrupts one that holds all three.
     strategies = jd.Sampler(top_k=50, **COMMON), jd.BeamSearch(num_beams=4, **COMMON)
-    tokens = [jd.generate(s, step_fn, states, logits, key=key).tokens for s in strategies]
-    return [*tokens, jax.lax.scan(body, (states, logits), jax.random.split(key, 16))[1]]
+    return [*(generate(strategy, *inputs) for strategy in strategies), scan(*inputs)]
 
 
 if __name__ == "__main__":
