@@ -15,11 +15,11 @@ from jaxdecode._decoding.placement import placed_like_rows
 from jaxdecode._decoding.results import Generation, is_running, reason_for
 from jaxdecode._decoding.rows import select_rows, take, write_column
 from jaxdecode._decoding.strategy import Strategy
-from jaxdecode._ops import noise, options
+from jaxdecode._ops import options
 from jaxdecode._ops.checks import Parameter, as_int32, require, static_int
 from jaxdecode._ops.decay import DECAY, MINIMUM, decay_top_p
 from jaxdecode._ops.penalties import FREQUENCY, PRESENCE, apply_penalties
-from jaxdecode._ops.sample import Sample, _operands, _sample_kernel
+from jaxdecode._ops.sample import Sample, draw
 
 
 @jax.tree_util.register_dataclass
@@ -259,9 +259,11 @@ class Sampler(Strategy):
         if state.key is None:
             # A traced temperature escaped the check in `init`. NaN makes its row invalid.
             temperature = jnp.where(temperature == 0, temperature, np.nan)
-        drawn = _sample_with_row_keys(
-            *self._noise(state),
+        keys, one_stream = self._noise(state)
+        drawn = draw(
+            keys,
             adjusted,
+            one_stream=one_stream,
             temperature=temperature,
             top_k=self._per_row("top_k"),
             top_p=self._per_row("top_p") if state.top_p is None else state.top_p,
@@ -334,17 +336,3 @@ class Sampler(Strategy):
             return result
         lead = (len(lengths) // self.width, self.width)
         return jax.tree.map(lambda x: x.reshape(lead + x.shape[1:]), result)
-
-
-def _sample_with_row_keys(
-    keys: Array, one_stream: bool, logits: Array, *, implementation: Any, **settings: Any
-) -> Sample:
-    """`sample`, but with `one_stream` row `r` gets what `sample(keys[r], logits)` would give it.
-
-    Rows that began from one key need that once `active` has given them different lengths.
-    """
-    operands = _operands(logits, **settings)
-    operands["key"] = noise.key_words(keys)
-    operands["counter"] = noise.row_counters(keys.shape, logits.shape[-1]) if one_stream else None
-    pure_jax = int(implementation == "xla")
-    return Sample(*_sample_kernel(operands, 1, implementation, fine=0, pure_jax=pure_jax))

@@ -133,11 +133,37 @@ def sample(
             then no longer `jax.random.categorical`'s.
         implementation: `"cuda"`, `"xla"`, or None for the kernel wherever it can run.
     """
+    return draw(
+        key,
+        logits,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        min_p=min_p,
+        bias=bias,
+        bitmask=bitmask,
+        vocab_size=vocab_size,
+        mode=mode,
+        implementation=implementation,
+    )
+
+
+def draw(
+    key: ArrayLike,
+    logits: ArrayLike,
+    *,
+    one_stream: bool = False,
+    mode: Literal["low", "high"] = "low",
+    implementation: Implementation,
+    **settings: Any,
+) -> Sample:
+    """`sample`, but with `one_stream` row `r` gets what `sample(key[r], logits)` would give it.
+
+    A `Sampler`'s rows that began from one key need that, since they may differ in length.
+    """
     if mode not in ("low", "high"):
         raise ValueError(f'mode must be "low" or "high", got {mode!r}')
-    operands = _operands(
-        logits, temperature, top_k, top_p, min_p, bias=bias, bitmask=bitmask, vocab_size=vocab_size
-    )
+    operands = _operands(logits, **settings)
     rows, width = operands["logits"].shape[:-1], operands["logits"].shape[-1]
     words = noise.key_words(key)
     if words.shape[:-1] not in ((), rows):
@@ -145,6 +171,6 @@ def sample(
             f"key must be one key, or one for each of the rows {rows}, got shape {words.shape[:-1]}"
         )
     operands["key"] = align("key", words, rows, 1)
-    operands["counter"] = noise.row_counters(rows, width) if words.ndim == 1 else None
+    operands["counter"] = noise.row_counters(rows, width) if one_stream or words.ndim == 1 else None
     static = {"fine": int(mode == "high"), "pure_jax": int(implementation == "xla")}
     return Sample(*_sample_kernel(operands, len(rows), implementation, **static))
