@@ -2,6 +2,7 @@
 
 import dataclasses
 import datetime
+import json
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -33,8 +34,10 @@ class Tokenizer:
     def load(cls, source: Source) -> "Tokenizer":
         """Loads the tokenizer of a checkpoint, by its name on Hugging Face or from a folder."""
         tokenizers, path = require("tokenizers"), fetch(source, "tokenizer.json")
+        # A file saved after training can keep these settings, which would cut or pad a prompt.
+        spec = read_json(path) | {"truncation": None, "padding": None}
         try:
-            backend = tokenizers.Tokenizer.from_file(str(path))
+            backend = tokenizers.Tokenizer.from_str(json.dumps(spec))
         except Exception as error:  # tokenizers raises nothing narrower
             raise ValueError(f"{path} is not a tokenizer: {error}") from error
         # From tokenizers 1.0 on, encoding and decoding belong to a compiled form.

@@ -111,3 +111,15 @@ def test_eos_ids_prefer_the_generation_config(tmp_path):
     assert Tokenizer.load(checkpoint(tmp_path, eos_token_id=0)).eos_id == [0]
     (tmp_path / "generation_config.json").write_text('{"eos_token_id": [3, 4]}')
     assert Tokenizer.load(tmp_path).eos_id == [3, 4]
+
+
+def test_saved_truncation_and_padding_leave_prompts_whole(tmp_path):
+    path = write_byte_tokenizer(tmp_path) / "tokenizer.json"
+    side = {"direction": "Right"}
+    pad = {"pad_id": 257, "pad_type_id": 0, "pad_token": "</s>"}
+    saved = {
+        "truncation": {"max_length": 2, "strategy": "LongestFirst", "stride": 0, **side},
+        "padding": {"strategy": {"Fixed": 4}, **pad, **side},
+    }
+    path.write_text(json.dumps(json.loads(path.read_text()) | saved))
+    assert Tokenizer.load(tmp_path).encode("abc").tolist() == [list(b"abc")]
