@@ -111,6 +111,12 @@ def check_constraint(constraint: Any) -> None:
             f"constraint must have the methods {', '.join(_PROTOCOL)}, got {constraint!r:.60}. "
             "AllOf combines several"
         )
+    for leaf in jax.tree.leaves(constraint):
+        if hasattr(leaf, "bitmask"):
+            raise TypeError(
+                "constraint must be an instance of a pytree class, such as one registered with "
+                f"jax.tree_util.register_dataclass, got {leaf!r:.60}"
+            )
 
 
 def as_mask(name: str, value: Any, shape: tuple[int, ...]) -> AnyArray:

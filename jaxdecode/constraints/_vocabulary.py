@@ -48,7 +48,7 @@ def read_vocabulary(tokenizer: Any, eos_id: Any) -> Vocabulary:
     if not hasattr(backend, "to_str"):
         raise TypeError(
             "tokenizer must be a tokenizers.Tokenizer or a Transformers tokenizer backed by one, "
-            f"got {type(tokenizer).__name__}"
+            f"got {type(tokenizer).__module__}.{type(tokenizer).__name__}"
         )
     if eos_id is None:
         eos_id = getattr(tokenizer, "eos_token_id", None)

@@ -195,7 +195,7 @@ def test_bad_arguments_are_named(monkeypatch):
     for pattern in (b"a", None):
         with pytest.raises(TypeError, match="pattern: expected a str"):
             Regex(pattern, tokenizer)
-    with pytest.raises(TypeError, match=r"tokenizer must be .* got str"):
+    with pytest.raises(TypeError, match=r"tokenizer must be .* got builtins.str"):
         Regex("a", "gpt2")
     wordpiece = {"type": "WordPiece", "prefix": "##", "cleanup": True}
     with pytest.raises(ValueError, match="SentencePiece decoder, got WordPiece"):

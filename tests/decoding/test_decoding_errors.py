@@ -17,6 +17,10 @@ def search(**options):
     return jd.BeamSearch(**{"num_beams": 2, "max_new_tokens": 3, **options})
 
 
+class NotAPytree:
+    init = bitmask = advance = done = print
+
+
 def step_fn(state, tokens, step):
     return state, jax.numpy.zeros((len(tokens), V))
 
@@ -50,6 +54,7 @@ def step_fn(state, tokens, step):
         (sampler, "stop_sequences", ["stop"], TypeError),
         (sampler, "max_lengths", -1, ValueError),
         (sampler, "constraint", "[a-z]+", TypeError),
+        (sampler, "constraint", jd.constraints.NoRepeatNgram, TypeError),
         (sampler, "processor", [len], TypeError),
         (sampler, "processor", lambda logits, state: logits[0], ValueError),
         (sampler, "implementation", "triton", ValueError),
@@ -111,3 +116,9 @@ def test_a_bad_argument_of_step_is_named(strategy):
         strategy.step(state, LOGITS)
     with pytest.raises(ValueError, match=r"active must have shape \(2,\)"):
         strategy.step(state, LOGITS.repeat(2, 0), np.ones(4, bool))
+
+
+@pytest.mark.parametrize("wrap", [lambda constraint: constraint, jd.constraints.AllOf])
+def test_a_constraint_that_is_no_pytree_is_told_so(wrap):
+    with pytest.raises(TypeError, match=r"constraint must be .* pytree.*NotAPytree"):
+        sampler(constraint=wrap(NotAPytree()))
