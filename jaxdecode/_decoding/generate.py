@@ -79,9 +79,11 @@ def generate(
     batch_size, logits_width = logits.shape
     cache_start = CACHE_START.normalise("cache_start", cache_start)
     CACHE_START.check_batch("cache_start", cache_start, batch_size)
-    # With one row to an entry nothing is tiled or moved, and the state may have any layout.
-    axes = tuple(leaf_axes(state_axes, model_state, "state_axes")) if strategy.width > 1 else None
-    if axes is not None:
+    # With one row to an entry nothing is tiled or moved, and the state may have any layout. A
+    # declared cache is still checked, since JAX would clamp a write past its end.
+    axes = None
+    if strategy.width > 1 or any(isinstance(x, KVCache) for x in jax.tree.leaves(state_axes)):
+        axes = tuple(leaf_axes(state_axes, model_state, "state_axes"))
         _check_state(model_state, axes, batch_size, cache_start, strategy.max_new_tokens)
     return _run(
         strategy,
@@ -92,7 +94,7 @@ def generate(
         model_state,
         logits,
         cache_start,
-        axes,
+        axes if strategy.width > 1 else None,
     )
 
 

@@ -122,3 +122,10 @@ def test_a_bad_argument_of_step_is_named(strategy):
 def test_a_constraint_that_is_no_pytree_is_told_so(wrap):
     with pytest.raises(TypeError, match=r"constraint must be .* pytree.*NotAPytree"):
         sampler(constraint=wrap(NotAPytree()))
+
+
+@pytest.mark.parametrize("strategy", [sampler(), search(num_beams=1)], ids=["sampler", "beam"])
+def test_a_short_cache_is_refused_with_one_row_to_an_entry(strategy):
+    layout = {"state_axes": {"kv": jd.KVCache(0, 1)}, "cache_start": 4}
+    with pytest.raises(ValueError, match="cache_start must be at most 3 for 3 new tokens"):
+        jd.generate(strategy, step_fn, {"kv": np.zeros((B, 5))}, LOGITS, key=KEY, **layout)
