@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import itertools
 import os
+import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -88,7 +89,7 @@ def _compile(cell: Cell) -> dict[str, timing.Loop]:
     calls = timing.CALLS if cell.batch <= 32 else timing.CALLS // 2
     loops = {"cuda": timing.Loop(_ours, logits, jax.device_put(options), calls=calls)}
     forms: list[Callable[..., Any]] = _PLAIN[cell.mode] if cell.has_peers else []
-    size = {"calls": 64, "unroll": 2} if cell.mode == "top-p" else {"calls": calls}
+    size = {"calls": 64, "unroll": 2} if cell.mode == "top-p" or cell.k else {"calls": calls}
     for form in forms:
         static = lambda key, x, form=form: form(key, x, *options.values())  # noqa: E731
         loops[f"JAX {form.__name__}"] = timing.Loop(static, logits, **size)
@@ -125,7 +126,7 @@ def run(quick: bool = False) -> Iterator[dict]:
     programs = dict.fromkeys(dataclasses.replace(cell, kind="broad") for cell in cells)
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         compiled = dict(zip(programs, pool.map(_compile, programs), strict=True))
-    source = functools.lru_cache(8)(workloads.logits)
+    source = functools.lru_cache(16)(workloads.logits)
 
     for cell in cells:
         host = source(cell.kind, cell.batch, cell.vocab).astype(jnp.dtype(cell.dtype))
@@ -141,5 +142,9 @@ def run(quick: bool = False) -> Iterator[dict]:
             yield row | {"contender": name, "us": loop(*args)}
         forms = peers.flashinfer_samplers(logits, **options) if cell.has_peers else {}
         for name, form in forms.items():
-            _check(f"FlashInfer {name}", form().cpu(), head, filtered)
-            yield row | {"contender": f"FlashInfer {name}", "us": timing.torch_us(form, 64)}
+            try:
+                _check(name, form().cpu(), head, filtered)
+            except (AssertionError, RuntimeError, ValueError) as error:
+                warnings.warn(f"FlashInfer is not timed at {cell}: {error}", stacklevel=1)
+            else:
+                yield row | {"contender": f"FlashInfer {name}", "us": timing.torch_us(form, 64)}

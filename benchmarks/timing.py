@@ -24,8 +24,8 @@ def _seconds(run: Callable[[], object]) -> float:
 
 
 def _median_us(run: Callable[[], object], calls: int) -> float:
-    run()
-    return statistics.median(_seconds(run) for _ in range(_REPEATS)) / calls * 1e6
+    repeats = _REPEATS if _seconds(run) < 0.1 else 1  # long runs vary little
+    return statistics.median(_seconds(run) for _ in range(repeats)) / calls * 1e6
 
 
 class Loop:

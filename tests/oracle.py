@@ -4,6 +4,7 @@ import numpy as np
 from scipy.special import logsumexp
 
 F32_MAX = float(np.finfo(np.float32).max)
+MAX_TEMPERATURE = float(np.float32(1e30))
 
 
 def unpack(bitmask, width):
@@ -38,11 +39,11 @@ def filter_row(logits, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0, slack=0.0
     """`slack` moves the top-p and min-p thresholds, to bracket what rounding may decide."""
     x = adjust(logits, **adjustments)
     temperature, top_p, min_p = (float(np.float32(v)) for v in (temperature, top_p, min_p))
-    top = x.max()
-    if not (top > -np.inf and temperature >= 0 and min_p <= 1) or np.isnan(top_p):
+    temperature, top = min(temperature, MAX_TEMPERATURE), x.max()
+    if not (top > -np.inf and temperature >= 0 and 0 <= min_p <= 1) or np.isnan(top_p):
         return np.full_like(x, np.nan)
     order, out = rank(x), np.full_like(x, -np.inf)
-    if temperature < 2.0**-126 or top_p <= 0 or abs(top) > F32_MAX * min(temperature, 1e30):
+    if temperature < 2.0**-126 or top_p <= 0 or abs(top) > F32_MAX * temperature:
         out[order[0]] = top
         return out
     order = order[: top_k or None] if top_k >= 0 else order

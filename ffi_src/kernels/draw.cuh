@@ -81,6 +81,9 @@ class Draw {
     reach_ = slack_ < 1 ? fminf(reach_, Exp2((top_score_ - score + slack_) * kLog2E)) : INFINITY;
   }
 
+  // Takes a kept token's score.
+  JD_INLINE void Take(MaxKey scored) { best_.Merge(scored), Demand(ValueOf(scored.key)); }
+
   // A score that the winner among tokens of this mass reaches in all but one draw of 1600.
   JD_INLINE float LikelyScore(Weight mass) const {
     return top_score_ + __logf(masses_.ToRatio(mass)) - 2;
@@ -144,9 +147,7 @@ class Draw {
   }
 
   JD_INLINE void Score(uint32_t id, float value, float tail) {
-    const float score = value / temperature_ + noise_.Gumbel(tail);
-    best_.Merge({MakeKey(score, id)});
-    Demand(score);
+    Take({MakeKey(value / temperature_ + noise_.Gumbel(tail), id)});
   }
 
   Noise noise_;

@@ -15,13 +15,14 @@ struct Settings {
 
   JD_INLINE Settings(const FilterArgs& args, uint32_t row) {
     temperature = *args.temperature[row];
+    if (temperature > kMaxTemperature) temperature = kMaxTemperature;
     top_p = args.top_p.value_or(row, 1.0f), min_p = args.min_p.value_or(row, 0.0f);
     const int32_t k = args.top_k.value_or(row, 0);
     top_k = k > 0 && k < args.logits.width ? k : 0;
   }
 
   JD_INLINE bool Valid(float top) const {
-    return IsValid(top, temperature) && !isnan(top_p) && min_p <= 1;
+    return IsValid(top, temperature) && !isnan(top_p) && min_p >= 0 && min_p <= 1;
   }
   JD_INLINE bool Greedy(float top) const { return top_p <= 0 || IsGreedy(top, temperature); }
   JD_INLINE bool KeepsAll() const { return top_k == 0 && top_p >= 1 && min_p <= 0; }

@@ -63,7 +63,8 @@ JD_INLINE Drawn DrawFromRow(const Kept& kept, const Masses& masses, const Draw& 
       draw = fresh, range = all, guess = -INFINITY;
       continue;
     }
-    draw.Demand(ValueOf(drawn.first.key));
+    // Every thread must come to the same floor, so its own scores play no part.
+    draw = fresh, draw.Take(drawn.first);
     const Key floor = max(all.lo, LowestKey(draw.Hopeless()));
     if (range.lo <= floor) return {drawn.first, {kept.mass + drawn.second.weight}};
     range = {floor, KeyBelow(ValueOf(range.lo))};

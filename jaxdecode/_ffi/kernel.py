@@ -45,8 +45,8 @@ class Kernel:
         scratch: A shape rule for the kernel's work buffers, which are not zeroed.
         in_place: Whether result `i` may overwrite operand `i`. XLA can drop the alias, so the
             kernel compares the pointers and writes the whole result if they differ.
-        prefer_kernel: Given what a shape rule is, whether `implementation=None` takes the kernel
-            on a GPU. The default is always.
+        from_bytes: The size of the results below which `implementation=None` takes the twin even
+            on a GPU, because XLA is as fast and can fuse it with its neighbours.
     """
 
     def __init__(
@@ -58,13 +58,13 @@ class Kernel:
         smooth: Callable[..., Sequence[Array]] | None = None,
         scratch: ShapeRule = lambda **_: (),
         in_place: bool = False,
-        prefer_kernel: Callable[..., bool] = lambda **_: True,
+        from_bytes: float = 0,
     ) -> None:
         self._name = name
         self._target = extension.register(name)
         self._results, self._scratch = results, scratch
         self._twin, self._smooth = twin, smooth
-        self._in_place, self._prefer_kernel = in_place, prefer_kernel
+        self._in_place, self._from_bytes = in_place, from_bytes
 
         self._primitive = primitive = Primitive(self._target)
         primitive.multiple_results = True
@@ -174,7 +174,7 @@ class Kernel:
         required = signature.implementation == "cuda"
         wanted = required or (
             signature.implementation is None
-            and self._prefer_kernel(**signature.cores(ctx.avals_in))
+            and sum(aval.size * aval.dtype.itemsize for aval in ctx.avals_out) >= self._from_bytes
         )
         if not (wanted and extension.usable(required=required)):
             return self._lower_twin(ctx, *values, signature=signature)

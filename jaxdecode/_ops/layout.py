@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from jaxdecode._ffi import Implementation, Kernel
 from jaxdecode._ops.checks import AnyArray, align, as_array, as_int32, require, static_int
 from jaxdecode._ops.masks import MAX_LENGTH, Side, check_lengths, pads_left
-from jaxdecode._ops.moving import as_element, for_dtype, run_sharded, spec_of
+from jaxdecode._ops.moving import LARGE, as_element, for_dtype, run_sharded, spec_of
 
 # An entry's prompt is `tokens[starts:ends]`. In batch-major order the kernel's rows are the entries
 # and a result's core is [K, T]. In time-major order its rows are [T, B], the operand `slots` counts
@@ -54,7 +54,7 @@ def _twin(
     return [jnp.broadcast_to(line, (*rows, num_beams))]
 
 
-_LAYOUT = Kernel("layout_prompts", results=_results, twin=_twin)
+_LAYOUT = Kernel("layout_prompts", results=_results, twin=_twin, from_bytes=LARGE)
 
 
 def _lay_out(

@@ -8,6 +8,7 @@ from jax.typing import ArrayLike
 
 from jaxdecode._ffi import Implementation, Kernel
 from jaxdecode._ops.checks import AnyArray, align, as_array, as_int32, require, static_int
+from jaxdecode._ops.moving import LARGE, NEVER
 from jaxdecode._ops.tile import spread
 
 Side = Literal["left", "right"]
@@ -36,6 +37,7 @@ _ATTENTION_MASK = Kernel(
     "attention_mask",
     results=lambda tokens, **_: [ShapeDtypeStruct(tokens.shape, bool)],
     twin=lambda tokens, pad_id: [tokens != pad_id[..., None]],
+    from_bytes=NEVER,
 )
 
 
@@ -65,6 +67,7 @@ _TOKEN_MASK = Kernel(
     "token_mask",
     results=lambda max_length, **_: [ShapeDtypeStruct((max_length,), bool)],
     twin=_token_mask_twin,
+    from_bytes=LARGE,
 )
 
 

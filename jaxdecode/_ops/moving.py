@@ -13,6 +13,9 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jaxdecode._ffi import Implementation
 from jaxdecode._ops.checks import AnyArray, as_array, require
 
+# For `Kernel(from_bytes=...)`. A kernel gains under 1 µs a megabyte, and its launch costs about 2.
+LARGE, NEVER = 2**23, float("inf")
+
 
 def is_key(x: AnyArray) -> bool:
     return jnp.issubdtype(x.dtype, jax.dtypes.prng_key)

@@ -34,7 +34,7 @@ class _Filtered(NamedTuple):
 
 def _temper(top: Array, temperature: Array, top_p: Array | None, min_p: Array | None) -> Tempering:
     p = np.float32(1) if top_p is None else top_p
-    valid = ~jnp.isnan(p) & (True if min_p is None else min_p <= 1)
+    valid = ~jnp.isnan(p) & (True if min_p is None else (min_p >= 0) & (min_p <= 1))
     return temper(top, temperature, valid=valid, greedy=jnp.asarray(p <= 0))
 
 

@@ -10,7 +10,16 @@ from jax.typing import ArrayLike
 from jaxdecode._ffi import Implementation, Kernel, check_implementation
 from jaxdecode._ops.axes import batch_axis, leaf_axes, leaf_labels
 from jaxdecode._ops.checks import AnyArray, align, as_array, static_int
-from jaxdecode._ops.moving import as_element, for_dtype, plain, run_sharded, spec_of, typed_as
+from jaxdecode._ops.moving import (
+    LARGE,
+    NEVER,
+    as_element,
+    for_dtype,
+    plain,
+    run_sharded,
+    spec_of,
+    typed_as,
+)
 
 
 def _spread_results(
@@ -38,7 +47,7 @@ def _spread_twin(
 
 
 # Each row goes to the first `copies` of its beams, and grows by `extra` along its first axis.
-_SPREAD = Kernel("spread", results=_spread_results, twin=_spread_twin)
+_SPREAD = Kernel("spread", results=_spread_results, twin=_spread_twin, from_bytes=NEVER)
 
 
 def _spread(
@@ -142,7 +151,11 @@ def _first_beam_twin(x: Array, core_ndim: int) -> list[Array]:
 
 
 _FIRST_BEAM = Kernel(
-    "broadcast_first_beam", results=lambda x, **_: [x], twin=_first_beam_twin, in_place=True
+    "broadcast_first_beam",
+    results=lambda x, **_: [x],
+    twin=_first_beam_twin,
+    in_place=True,
+    from_bytes=LARGE,
 )
 
 

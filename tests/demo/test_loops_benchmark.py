@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jaxdecode as jd
-from benchmarks import loops, plain_loops
+from benchmarks import loops, plain_jax, plain_loops
 
 STEPS, EOS = 12, 3
 # With so few tokens, EOS comes often. The benchmark's own models never end a text.
@@ -31,7 +31,7 @@ def test_the_plain_beam_search_ends_hypotheses_as_ours_does():
     np.testing.assert_array_equal(jax.jit(plain)(*start()), ours.tokens)
 
 
-@pytest.mark.parametrize("form", [plain_loops.top_p_by_sort, plain_loops.top_p_by_bisection])
+@pytest.mark.parametrize("form", [plain_jax.top_p_by_sort, plain_jax.top_p_by_bisection])
 def test_the_plain_sampler_ends_rows_as_ours_does(form):
     sampler = jd.Sampler(max_new_tokens=STEPS, eos_id=EOS, temperature=0.8, top_p=0.8)
     ours = jd.generate(sampler, step_fn, *start(), key=jax.random.key(0))

@@ -80,6 +80,7 @@ def check_sample(logits, implementation, key=KEY, **options):
 
     x = oracle.adjust(logits, options.get("bias"))
     temperature = np.broadcast_to(np.float32(options.get("temperature", 1)), len(x))[:, None]
+    temperature = np.minimum(temperature, oracle.MAX_TEMPERATURE)
     with np.errstate(all="ignore"):
         shifted = (
             x - np.where(filtered > -np.inf, x, -np.inf).max(-1, keepdims=True)

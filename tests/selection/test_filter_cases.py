@@ -61,12 +61,17 @@ def test_tiny_temperatures_are_greedy(implementation):
     assert filtered[1:].tolist() == [[-INF, 20]] * 2
 
 
+def test_vast_temperatures_still_draw_what_the_filter_gives(implementation):
+    logits = np.tile(np.float32([0, -1e30, -3e38, 1]), (32, 1))
+    check_sample(logits, implementation, temperature=np.resize([1e35, INF], 32))
+
+
 def test_bad_rows_are_invalid_and_harm_no_other(implementation):
-    logits = np.array([[NAN, NAN], [0, -INF], [-INF, -INF], [1, NAN]] + [[1, 2]] * 6, np.float32)
+    logits = np.array([[NAN, NAN], [0, -INF], [-INF, -INF], [1, NAN]] + [[1, 2]] * 7, np.float32)
     options = {
-        "temperature": jnp.array([1, 1, 1, 1, -1, NAN, 1, 1, 1, 1]),
-        "top_p": jnp.array([1, 1, 1, 1, 1, 1, NAN, 1, 1, 1]),
-        "min_p": jnp.array([0, 0, 0, 0, 0, 0, 0, NAN, 1.5, 0]),
+        "temperature": jnp.array([1, 1, 1, 1, -1, NAN, 1, 1, 1, 1, 1]),
+        "top_p": jnp.array([1, 1, 1, 1, 1, 1, NAN, 1, 1, 1, 1]),
+        "min_p": jnp.array([0, 0, 0, 0, 0, 0, 0, NAN, 1.5, 0, -1]),
     }
     got = check_sample(logits, implementation, **options)
     assert np.flatnonzero(got.valid).tolist() == [1, 9]

@@ -39,7 +39,7 @@ def rows():
     # A packed prompt's offsets are a running sum, which crosses the shards.
     for name, operation in KERNELS.items():
         if name != "layout_packed_prompts":
-            yield name, operation.bound(None), operation.inputs(), operation.specs()
+            yield name, operation.bound("cuda"), operation.inputs(), operation.specs()
 
 
 def vmap():
@@ -50,13 +50,13 @@ def vmap():
         axes = dict.fromkeys(inputs, 0) | {first: None}
         specs = {key: P() if axis is None else P("rows") for key, axis in axes.items()}
         mapped = stack([inputs] * 8) | {first: inputs[first]}
-        yield name, jax.vmap(operation.bound(None), (axes,)), mapped, specs
+        yield name, jax.vmap(operation.bound("cuda"), (axes,)), mapped, specs
 
 
 def vocabulary():
     operation = KERNELS["sample-shared"]
     specs = operation.specs() | {"logits": P(None, "rows")}
-    yield "sample", operation.bound(None), operation.inputs(), specs
+    yield "sample", operation.bound("cuda"), operation.inputs(), specs
 
 
 def generate():

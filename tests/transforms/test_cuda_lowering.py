@@ -30,9 +30,18 @@ def test_one_export_serves_the_cpu_and_cuda_given_the_checks(name):
     operation = OPERATIONS[name]
     function, platforms = jax.jit(operation.bound(None)), ("cpu", "cuda")
     export = jax.export.export(function, platforms=platforms, disabled_checks=jd.export_checks())
-    assert export(operation.inputs()).mlir_module().count("custom_call @jaxdecode_") == 1
+    calls = export(operation.inputs()).mlir_module().count("custom_call @jaxdecode_")
+    # At these sizes the runtime operations are left to XLA.
+    assert calls == (name.split("-")[0] not in jd.runtime.__all__)
+    export = jax.export.export(jax.jit(operation.bound("cuda")), platforms=("cuda",))
     with pytest.raises(ValueError, match="jaxdecode_"):
-        jax.export.export(function, platforms=platforms)(operation.inputs())
+        export(operation.inputs())
+
+
+@pytest.mark.parametrize(("rows", "kernel"), [(8, False), (8192, True)])
+def test_a_runtime_kernel_is_taken_only_where_it_is_faster(rows, kernel):
+    text = lower_for_cuda(lambda n: jd.runtime.token_mask(n, 8, 4096), np.ones(rows, np.int32))
+    assert ("@jaxdecode_token_mask" in text) == kernel
 
 
 def test_a_stacked_cache_reaches_the_kernel_by_reshapes_alone():

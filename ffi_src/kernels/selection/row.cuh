@@ -128,7 +128,8 @@ struct Unchanged {
   JD_INLINE float operator()(float value) const { return value; }
 };
 
-// A key for each of the scanned row's summaries. Each has its own token that ranks no lower.
+// A key for each of the scanned row's summaries. Each has its own token that ranks no lower, or
+// else lies beyond the row and has the lowest key there is.
 template <typename Score>
 struct Summaries {
   Score score;

@@ -5,9 +5,12 @@
 
 namespace jaxdecode::selection {
 
-// A token's weight is 2^((value - top) * rate). The clamp keeps the rate finite and above zero.
+// Any higher temperature counts as this one, so that a rate never rounds to zero.
+constexpr float kMaxTemperature = 1e30f;
+
+// A token's weight is 2^((value - top) * rate).
 JD_INLINE float RateOf(float temperature) {
-  return kLog2E / fminf(fmaxf(temperature, FLT_MIN), 1e30f);
+  return kLog2E / fminf(fmaxf(temperature, FLT_MIN), kMaxTemperature);
 }
 
 // `top` is the row's best value, or NaN if it holds one.
