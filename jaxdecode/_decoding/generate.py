@@ -149,9 +149,8 @@ def _run(
     if searches and axes is not None:
         model_state = _on_leaves(_vary_rows, model_state, axes=axes, like=state.parents)
 
-    # The flag is carried because in the body it fuses with the step, and a test is a kernel more.
-    def body(carry: tuple[Array, Any, Any]) -> tuple[Array, Any, Any]:
-        _, state, model_state = carry
+    def body(carry: tuple[Any, Any]) -> tuple[Any, Any]:
+        state, model_state = carry
         if on_token is not None:
             _report(on_token, state)
         if searches and reorder_fn is not None:
@@ -162,10 +161,11 @@ def _run(
         model_state, logits = _check_result(result, model_state)
         # The state is placed as the logits are, and a model's step may differ from its prefill.
         state = strategy.step(state, split_like(jnp.asarray(logits), state.tokens))
-        return _any_running(state), state, model_state
+        return state, model_state
 
-    carry = (_any_running(state), state, model_state)
-    _, state, model_state = lax.while_loop(lambda carry: carry[0], body, carry)
+    # Carrying the verdict from the body would save a kernel, but where XLA captures whole loops in
+    # CUDA graphs, such a loop gives wrong tokens from its second or third run on.
+    state, model_state = lax.while_loop(lambda c: _any_running(c[0]), body, (state, model_state))
     if on_token is not None:
         _report(on_token, state)
     return dataclasses.replace(strategy.finalize(state), model_state=model_state)

@@ -4,10 +4,11 @@ import dataclasses
 import enum
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+
+from jaxdecode._ops.results import register_result
 
 
 class FinishReason(enum.IntEnum):
@@ -20,7 +21,7 @@ class FinishReason(enum.IntEnum):
     INVALID = 4
 
 
-@jax.tree_util.register_dataclass
+@register_result
 @dataclasses.dataclass(frozen=True)
 class Generation:
     """Generated sequences. `...` is `B`, or `B, N` for beams and for `num_samples`.
@@ -43,14 +44,6 @@ class Generation:
     scores: Array
     finish_reason: Array
     model_state: Any = None
-
-
-jax.export.register_pytree_node_serialization(
-    Generation,
-    serialized_name="jaxdecode.Generation",
-    serialize_auxdata=lambda _: b"",
-    deserialize_auxdata=lambda _: (),
-)
 
 
 def reason_for(*, eos: Any, stop: Any, length: Any, invalid: Any = False) -> Array:

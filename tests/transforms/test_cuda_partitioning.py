@@ -45,5 +45,5 @@ def test_generate_only_agrees_on_when_to_stop(axis_type):
     assert "sample" in programs["Sampler"]["kernels"]
     assert {"beam_candidates", "reorder_beams"} <= set(programs["BeamSearch"]["kernels"])
     for program in programs.values():
-        # Once after the first token, and once in the loop.
-        assert program["collectives"] == ["all-reduce"] * 2
+        # The loop's test of whether any row goes on.
+        assert program["collectives"] == ["all-reduce"]

@@ -22,4 +22,4 @@ def test_cuda_graphs_change_no_token():
     whole_loop = f"{on} --xla_gpu_enable_command_buffer=+WHILE"
     results = [fresh_process.run("decode_once.py", XLA_FLAGS=f) for f in (off, on, whole_loop)]
     first, *others = (run for result in results for run in result["runs"])
-    assert others == [first] * 8
+    assert others == [first] * 14
