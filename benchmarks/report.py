@@ -46,9 +46,9 @@ def plot(rows: list[dict], card: str, path: Path) -> None:
                 label = "jaxdecode" if library == "cuda" else library
                 panel.loglog(*zip(*sorted(times.items()), strict=True), "o-", label=label)
             ticks = sorted(best["cuda"])
-            panel.set_xticks(ticks, [f"{x // 1000}k" if axis == "vocab" else x for x in ticks])
+            panel.set_xticks(ticks, [str(x) for x in ticks], rotation=90 if axis == "vocab" else 0)
             panel.set_xticks([], minor=True)
             panel.set(title=mode, xlabel=axis, ylabel="µs a call")
-            panel.legend()
+    figure.legend(*axes[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=3)
     figure.suptitle(f"{card}, bfloat16: V={VOCAB} above, batch 32 below")
     figure.savefig(path, dpi=90)
