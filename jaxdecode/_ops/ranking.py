@@ -44,6 +44,9 @@ def best(x: Array, k: int) -> tuple[Array, Array]:
         top, ids = lax.top_k(from_order(to_order(values)), k)
         return top, ids
 
+    if k == 1:
+        first = lax.argmax(to_order(x), x.ndim - 1, jnp.int32)
+        return pick(x, first)[..., None], first[..., None]
     size = 2 ** int(math.log2(x.shape[-1] / k) / 2)
     if size < 4:
         return top_k(x)

@@ -10,10 +10,11 @@ from jax import Array, lax
 from jaxdecode._ops import noise
 from jaxdecode._ops.cut import SHORTLIST, Cut, find_cut, shortlist
 from jaxdecode._ops.options import adjusted, token_ids
-from jaxdecode._ops.ranking import best, pick
+from jaxdecode._ops.ranking import in_chunks, pick
 from jaxdecode._ops.tempering import Tempering, temper
 
 _SMALL_K = 64
+_CHUNK = 128
 
 
 class _Filtered(NamedTuple):
@@ -107,9 +108,12 @@ def sample(
         return _best_id(scores, f.ids), mass
 
     def from_row() -> tuple[Array, Array]:
-        # On a CPU, an argmax would take the hash into its own loop, which is not vectorised.
+        # On a CPU, one argmax would take the hash into its own loop, which is not vectorised.
         scores, mass = draw(f.x, token_ids(f.x))
-        return best(scores, 1)[1][..., 0], mass
+        chunks = in_chunks(scores, _CHUNK, -np.inf)
+        chunk = lax.argmax(chunks.max(-1), scores.ndim - 1, jnp.int32)
+        inside = jnp.take_along_axis(chunks, chunk[..., None, None], -2, mode="clip")[..., 0, :]
+        return chunk * _CHUNK + lax.argmax(inside, scores.ndim - 1, jnp.int32), mass
 
     whole = f.values.shape == f.x.shape
     token, mass = from_shortlist() if whole else lax.cond(f.short.all(), from_shortlist, from_row)
