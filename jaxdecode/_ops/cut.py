@@ -96,7 +96,7 @@ def _cut_at(order: Array, level: Array, ties: Array) -> Cut:
         return short.sum(-1, dtype=jnp.int32), wanted - counts.sum(-1, where=short, dtype=jnp.int32)
 
     chunk, ties = reach((order == level[..., None, None]).sum(-1, dtype=jnp.int32), ties)
-    inside = jnp.take_along_axis(order, chunk[..., None, None], -2, mode="clip")[..., 0, :]
+    inside = ranking.pick_chunks(order, chunk[..., None])
     place, _ = reach((inside == level[..., None]).astype(jnp.int32), ties)
     return Cut(ranking.from_order(level), chunk * _CHUNK + place)
 
@@ -152,6 +152,8 @@ def find_cut(
         through = _in_fixed_point(lambda limb: jnp.cumsum(limb, -1, dtype=jnp.int32), weights)
         total = ranking.pick(through, count - 1)
         open_ended = (p < 1) & (k == vocab) & ~short
+        # Rows that go on to bisection are weighed again there. Sharing its masses would slow the
+        # usual row, which needs only this sum, with no mask and nothing stored.
         if width < vocab:
             total = lax.cond(
                 open_ended.any(),

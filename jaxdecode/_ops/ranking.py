@@ -36,6 +36,11 @@ def pick(x: Array, index: Array) -> Array:
     return jnp.take_along_axis(x, index[..., None], -1, mode="clip")[..., 0]
 
 
+def pick_chunks(chunks: Array, index: Array) -> Array:
+    """Chunks `index [..., n]` of `chunks [..., count, size]`, end to end: `[..., n * size]`."""
+    return lax.collapse(jnp.take_along_axis(chunks, index[..., None], -2, mode="clip"), -2)
+
+
 def best(x: Array, k: int) -> tuple[Array, Array]:
     """The first `k` of float32 `x` in rank order, and their ids."""
 
@@ -54,6 +59,5 @@ def best(x: Array, k: int) -> tuple[Array, Array]:
     # They are taken of integers, because JAX 0.10 can skip a NaN among floats on a CPU.
     chunks = in_chunks(x, size, -np.inf)
     chosen = jnp.sort(top_k(from_order(to_order(chunks).max(-1)))[1])
-    pool = jnp.take_along_axis(chunks, chosen[..., None], -2, mode="clip")
-    values, slots = top_k(pool.reshape(*x.shape[:-1], k * size))
+    values, slots = top_k(pick_chunks(chunks, chosen))
     return values, jnp.take_along_axis(chosen, slots // size, -1, mode="clip") * size + slots % size

@@ -9,8 +9,8 @@ from jax import Array, lax
 
 from jaxdecode._ops import noise
 from jaxdecode._ops.cut import SHORTLIST, Cut, find_cut, shortlist
-from jaxdecode._ops.options import adjusted, token_ids
-from jaxdecode._ops.ranking import in_chunks, pick
+from jaxdecode._ops.options import adjusted, row_max, token_ids
+from jaxdecode._ops.ranking import in_chunks, pick, pick_chunks
 from jaxdecode._ops.tempering import Tempering, temper
 
 _SMALL_K = 64
@@ -112,7 +112,7 @@ def sample(
         scores, mass = draw(f.x, token_ids(f.x))
         chunks = in_chunks(scores, _CHUNK, -np.inf)
         chunk = lax.argmax(chunks.max(-1), scores.ndim - 1, jnp.int32)
-        inside = jnp.take_along_axis(chunks, chunk[..., None, None], -2, mode="clip")[..., 0, :]
+        inside = pick_chunks(chunks, chunk[..., None])
         return chunk * _CHUNK + lax.argmax(inside, scores.ndim - 1, jnp.int32), mass
 
     whole = f.values.shape == f.x.shape
@@ -135,7 +135,7 @@ def smooth_filter_logits(
     **adjustments: Array | None,
 ) -> tuple[Array]:
     x = adjusted(logits, **adjustments)
-    row = _temper(x.max(-1), temperature, top_p, min_p)
+    row = _temper(row_max(x), temperature, top_p, min_p)
     return (jnp.where(results[0] > -jnp.inf, row.scale(x), results[0]),)
 
 
@@ -147,7 +147,7 @@ def smooth_sample(
 
     def logprob(x: Array) -> Array:
         # A row that is invalid, or holds +inf, must not turn a shared operand's gradient to NaN.
-        usable = valid & jnp.isfinite(x.max(-1))
+        usable = valid & jnp.isfinite(row_max(x))
         return _log_softmax_at(jnp.where(usable[..., None], x, 0), token)
 
     return token, logprob(filtered), logprob(adjusted(logits, vocab_size=vocab_size)), valid

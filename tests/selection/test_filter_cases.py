@@ -1,5 +1,6 @@
 """Small rows whose kept sets can be worked out on paper."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -107,3 +108,28 @@ def test_nan_in_a_banned_or_padding_token_is_harmless(implementation):
     logits = np.array([[NAN, 1, 2, 3], [0, 1, 2, NAN]], np.float32)
     got = check_sample(logits, implementation, bitmask=np.int32([[14], [15]]), vocab_size=[4, 3])
     assert got.valid.all()
+
+
+def test_a_nan_in_a_wide_row_reaches_no_gradient(implementation):
+    # Each row has its NaN elsewhere, since JAX 0.10's `max` skips only some on a CPU.
+    rows, vocab = 16, 8192
+    clean = np.random.default_rng(0).normal(size=(rows, vocab)).astype(np.float32)
+    holes = np.arange(vocab) == np.arange(rows)[:, None] * 545
+    banned = np.arange(rows) % 2 == 0  # these rows are valid, but have no `raw_logprob`
+    bitmask = jd.pack_bitmask(~(holes & banned[:, None]))
+    options = {"bitmask": bitmask, "implementation": implementation}
+
+    def loss(logits, temperature):
+        drawn = jd.sample(KEY, logits, temperature=temperature, **options)
+        kept = jd.filter_logits(logits, temperature=temperature, **options)
+        parts = drawn.logprob, drawn.raw_logprob, kept
+        return sum(jnp.where(jnp.isfinite(x), x, 0).sum() for x in parts), drawn.token
+
+    gradients = jax.jit(jax.grad(loss, (0, 1), has_aux=True))
+    (of_logits, of_temperature), token = gradients(np.where(holes, np.nan, clean), 2.0)
+
+    weights = np.where(holes, 0, np.exp(clean.astype(np.float64) / 2))
+    drawn = np.arange(vocab) == np.asarray(token)[:, None]
+    slope = banned[:, None] * (drawn - weights / weights.sum(-1, keepdims=True) + ~holes)
+    np.testing.assert_allclose(of_logits, slope / 2, atol=1e-6)
+    np.testing.assert_allclose(of_temperature, -(slope * clean).sum() / 4, rtol=1e-4)
