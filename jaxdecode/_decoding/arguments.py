@@ -12,7 +12,15 @@ import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 
-from jaxdecode._ops.checks import AnyArray, Parameter, as_array, as_float32, as_int32, require
+from jaxdecode._ops.checks import (
+    AnyArray,
+    Parameter,
+    as_array,
+    as_float32,
+    as_padded_ids,
+    as_prompt_ids,
+    require,
+)
 
 _PROTOCOL = ("init", "bitmask", "advance", "done")
 
@@ -47,15 +55,7 @@ def renamed(parameter: Parameter, name: str) -> Option:
 
 
 def _padded_ids(name: str, value: Any) -> AnyArray:
-    """Token ids, with lists of unequal lengths padded by -1."""
-    value = sorted(value) if isinstance(value, set | frozenset) else value
-    nested = isinstance(value, list | tuple) and all(
-        isinstance(row, list | tuple) or np.ndim(row) == 1 for row in value
-    )
-    if nested:
-        longest = max(map(len, value), default=0)
-        value = [[*row, *[-1] * (longest - len(row))] for row in value]
-    ids = as_int32(name, value)
+    ids = as_padded_ids(name, value)
     require(name, ids, lambda i: i >= -1, "token ids, or -1 for padding")
     return ids
 
@@ -135,9 +135,7 @@ def as_prompt(prompt: Any, prompt_mask: Any, batch_size: int) -> Array | None:
         if prompt_mask is not None:
             raise ValueError("prompt_mask needs a prompt")
         return None
-    ids = as_int32("prompt", prompt)
-    if ids.ndim != 2 or len(ids) != batch_size:
-        raise ValueError(f"prompt must have shape [{batch_size}, L], got {ids.shape}")
+    ids = as_prompt_ids(prompt, batch_size)
     real = ids >= 0
     if prompt_mask is not None:
         real = real & as_mask("prompt_mask", prompt_mask, ids.shape)

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from jaxdecode._ffi import Implementation, Kernel
 from jaxdecode._ops import options, ranking
-from jaxdecode._ops.checks import align, as_float32, as_logits, static_int
+from jaxdecode._ops.checks import align, as_float32, as_logits, static_flag, static_int
 from jaxdecode._ops.results import register_result
 from jaxdecode._ops.top_k import MAX_K
 
@@ -132,15 +132,14 @@ def beam_candidates(
             f"logits must have shape [..., K, V] with 1 to {MAX_BEAMS} beams and K * V < 2**31, "
             f"got {logits.shape}"
         )
-    if not isinstance(normalize, bool | np.bool_):
-        raise TypeError(f"normalize must be a static bool, got {normalize!r}")
-    count = static_int("num_candidates", num_candidates, 1, MAX_K)
+    static = {
+        "count": static_int("num_candidates", num_candidates, 1, MAX_K),
+        "normalize": static_flag("normalize", normalize),
+    }
     operands = {
         "logits": logits,
         "scores": align("scores", as_float32("scores", scores), logits.shape[:-1]),
         "diversity_rate": options.DIVERSITY_RATE.per_row(diversity_rate, entries),
         **options.check_adjustments(logits, bias=bias, bitmask=bitmask, vocab_size=vocab_size),
     }
-    return BeamCandidates(
-        *_kernel(operands, len(entries), implementation, count=count, normalize=int(normalize))
-    )
+    return BeamCandidates(*_kernel(operands, len(entries), implementation, **static))

@@ -55,6 +55,28 @@ def as_int32(name: str, value: Any) -> AnyArray:
     return array.astype(np.int32) if isinstance(array, Array) else np.asarray(array, np.int32)
 
 
+def as_padded_ids(name: str, value: Any) -> AnyArray:
+    """`as_int32`, which also takes sets of token ids, and pads lists of unequal lengths with -1."""
+
+    def listed(ids: Any) -> Any:
+        return sorted(ids) if isinstance(ids, set | frozenset) else ids
+
+    value = listed(value)
+    if isinstance(value, list | tuple):
+        rows = [listed(row) for row in value]
+        if all(isinstance(row, list | tuple) or np.ndim(row) == 1 for row in rows):
+            longest = max(map(len, rows), default=0)
+            value = [[*row, *[-1] * (longest - len(row))] for row in rows]
+    return as_int32(name, value)
+
+
+def as_prompt_ids(prompt: Any, batch_size: int) -> AnyArray:
+    ids = as_int32("prompt", prompt)
+    if ids.ndim != 2 or len(ids) != batch_size:
+        raise ValueError(f"prompt must have shape [{batch_size}, L], got {ids.shape}")
+    return ids
+
+
 def as_logits(value: Any, name: str = "logits", *, min_ndim: int = 1) -> AnyArray:
     """`[..., V]` in one of the float dtypes that the kernels read."""
     array = as_array(name, value)
@@ -82,6 +104,13 @@ def static_int(name: str, value: Any, low: int, high: int | None = None) -> int:
         expected = f"at least {low}" if high is None else f"from {low} to {high}"
         raise ValueError(f"{name} must be {expected}, got {number}")
     return number
+
+
+def static_flag(name: str, value: Any) -> int:
+    """A bool that chooses the program, as the 0 or 1 that a `Kernel` takes."""
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be a static bool, got {value!r:.60}")
+    return int(value)
 
 
 def require(name: str, array: AnyArray, holds: Callable[[Any], Any], expected: str) -> None:

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxdecode._ops.checks import Parameter, align, as_float32, as_int32
+from jaxdecode._ops.checks import Parameter, align, as_float32, as_int32, as_padded_ids
 from jaxdecode._ops.options import TOP_P
 
 DECAY = Parameter("decay", as_float32, lambda x: (x >= 0) & (x <= 1), "from 0 to 1")
@@ -48,7 +48,7 @@ def decay_top_p(
             value, valid = act(value, number), valid & parameter.holds(number)
     initial = _INITIAL.per_row(as_float32("initial", initial), rows)
     if reset_id is not None:
-        ids = as_int32("reset_id", reset_id)
+        ids = as_padded_ids("reset_id", reset_id)
         ids = align("reset_id", ids if ids.ndim else ids[None], rows, 1)
         resets = (align("token", tokens, rows)[..., None] == ids) & (ids >= 0)
         value = jnp.where(resets.any(-1), initial, value)

@@ -7,7 +7,7 @@ from jax.typing import ArrayLike
 
 from jaxdecode._ffi import Implementation, Kernel
 from jaxdecode._ops import options
-from jaxdecode._ops.checks import Parameter, align, as_array, as_int32, as_logits
+from jaxdecode._ops.checks import Parameter, align, as_array, as_int32, as_logits, static_flag
 from jaxdecode._ops.tempering import temper
 
 
@@ -64,8 +64,6 @@ def softmax(
     """
     logits = as_logits(logits)
     rows, width = logits.shape[:-1], logits.shape[-1]
-    if not isinstance(log, bool | np.bool_):
-        raise TypeError(f"log must be a static bool, got {log!r}")
     if finished is not None:
         if eos_id is None:
             raise ValueError("finished needs eos_id, the token that a finished row is given")
@@ -80,4 +78,4 @@ def softmax(
         "eos_id": eos.per_row(eos_id, rows),
         **options.check_adjustments(logits, bias=bias, vocab_size=vocab_size),
     }
-    return _kernel(operands, len(rows), implementation, log=int(log))[0]
+    return _kernel(operands, len(rows), implementation, log=static_flag("log", log))[0]

@@ -7,18 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxdecode.constraints._arguments import blaming, per_entry
 from jaxdecode.constraints._bits import find
 from jaxdecode.constraints._dfa import compile_bytes
-from jaxdecode.constraints._protocol import (
-    DEAD,
-    ENDED,
-    START,
-    Builtin,
-    State,
-    blaming,
-    lookup,
-    per_entry,
-)
+from jaxdecode.constraints._protocol import DEAD, ENDED, START, Builtin, State, lookup
 from jaxdecode.constraints._token_tables import TokenTables, lift, unconstrained
 from jaxdecode.constraints._vocabulary import read_vocabulary
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxdecode.constraints._protocol import import_extra
+from jaxdecode.constraints._arguments import import_extra
 
 MAX_STATES = 65_000
 _COMPILER_BYTES = 256 * 2**20

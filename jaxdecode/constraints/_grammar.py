@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxdecode.constraints._arguments import blaming
 from jaxdecode.constraints._bits import is_among
 from jaxdecode.constraints._matchers import Matchers
-from jaxdecode.constraints._protocol import Builtin, State, blaming
-from jaxdecode.constraints._schema_reader import load_schema
+from jaxdecode.constraints._protocol import Builtin, State
+from jaxdecode.constraints._schema_reader import is_schema, load_schema
 from jaxdecode.constraints._sequences import push
 from jaxdecode.constraints._vocabulary import read_vocabulary
 
@@ -68,6 +69,11 @@ def _as_lark(grammar: Any) -> str:
         grammar = grammar.removeprefix("\ufeff")
         if not grammar.lstrip().startswith("{"):
             return grammar
+    elif not is_schema(grammar):
+        raise TypeError(
+            "expected one Lark grammar or JSON schema (text, a dict or a Pydantic model) for the "
+            f"whole batch, got {grammar!r:.60}"
+        )
     schema = load_schema(grammar)
     if not isinstance(schema, dict):
         schema = {"allOf": [schema]}

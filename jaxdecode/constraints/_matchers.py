@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
+from jaxdecode.constraints._arguments import import_extra
 from jaxdecode.constraints._bits import pack
-from jaxdecode.constraints._protocol import import_extra
 from jaxdecode.constraints._vocabulary import Vocabulary
 
 # A compiled loop gives no sign that it has ended, so matchers are freed once they lie unused.

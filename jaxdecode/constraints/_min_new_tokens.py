@@ -5,9 +5,10 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxdecode._ops.checks import as_int32, require
+from jaxdecode._ops.checks import as_int32, as_padded_ids, require
+from jaxdecode.constraints._arguments import per_entry
 from jaxdecode.constraints._bits import any_of
-from jaxdecode.constraints._protocol import Builtin, State, as_eos, per_entry
+from jaxdecode.constraints._protocol import Builtin, State
 
 
 class MinNewTokens(Builtin):
@@ -15,7 +16,7 @@ class MinNewTokens(Builtin):
 
     Args:
       n: one count, or `[B]`. It may be traced, as may `eos_id`.
-      eos_id: one id, a set of ids, or a set for each entry as `[B, E]` padded with -1.
+      eos_id: one id, a set of ids, or a set for each entry: lists, or `[B, E]` padded with -1.
     """
 
     _leaves = ("n", "eos_id")
@@ -23,7 +24,7 @@ class MinNewTokens(Builtin):
     def __init__(self, n: Any, eos_id: Any) -> None:
         self.n = as_int32("n", n)
         require("n", self.n, lambda n: n >= 0, "zero or more")
-        ids = as_eos(eos_id)
+        ids = as_padded_ids("eos_id", eos_id)
         if ids.ndim > 2:
             raise ValueError(f"eos_id must have shape [], [E] or [B, E], got {ids.shape}")
         lowest = -1 if ids.ndim == 2 else 0

@@ -1,10 +1,6 @@
 """The protocol that the strategies use, and what the built-in constraints share."""
 
-import contextlib
 import dataclasses
-import importlib
-from collections.abc import Iterator
-from types import ModuleType
 from typing import Any, ClassVar, Protocol, Self, runtime_checkable
 
 import jax
@@ -12,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxdecode._ops.checks import AnyArray, as_int32, require, static_int
+from jaxdecode._ops.checks import AnyArray, as_int32, as_prompt_ids, static_int
 from jaxdecode._ops.moving import run_sharded, spec_of
 
 # The first states of an automaton or a trie: after a forbidden token, after EOS, and at first.
@@ -82,10 +78,8 @@ class Builtin:
         logits_width = static_int("logits_width", logits_width, 1)
         max_new_tokens = static_int("max_new_tokens", max_new_tokens, 0)
         prompt = np.zeros((batch_size, 0), np.int32) if prompt is None else prompt
-        prompt = as_int32("prompt", prompt)
-        if prompt.ndim != 2 or len(prompt) != batch_size:
-            raise ValueError(f"prompt must have shape [{batch_size}, L], got {prompt.shape}")
-        entries = self._start(jnp.asarray(prompt), logits_width, max_new_tokens)
+        prompt = jnp.asarray(as_prompt_ids(prompt, batch_size))
+        entries = self._start(prompt, logits_width, max_new_tokens)
         return State(_tile(entries, width), -(-logits_width // 32))
 
     def bitmask(self, state: State) -> Array:
@@ -143,55 +137,6 @@ def _tile(x: Array, width: int) -> Array:
     return wide.reshape(len(x) * width, *x.shape[1:])
 
 
-def per_entry(name: str, array: AnyArray, batch_size: int, core_ndim: int = 0) -> Array:
-    """Broadcasts a value that is shared, or given for each batch entry, to the batch."""
-    split = array.ndim - core_ndim
-    if array.shape[:split] not in ((), (batch_size,)):
-        raise ValueError(
-            f"{name} must be shared or have one item for each of the {batch_size} batch entries, "
-            f"got shape {array.shape}"
-        )
-    return jnp.broadcast_to(array, (batch_size, *array.shape[split:]))
-
-
-def as_eos(eos_id: Any) -> AnyArray:
-    return as_int32("eos_id", sorted(eos_id) if isinstance(eos_id, set | frozenset) else eos_id)
-
-
-def eos_ids(eos_id: Any) -> tuple[int, ...]:
-    """The EOS ids of a constraint that builds them into its tables."""
-    array = as_eos(eos_id)
-    if isinstance(array, jax.core.Tracer):
-        raise TypeError("eos_id must be known when the constraint is built, got a traced value")
-    array = np.asarray(array)
-    if array.ndim > 1 or not array.size:
-        raise ValueError(f"eos_id must be one id or a list of ids, got shape {array.shape}")
-    require("eos_id", array, lambda ids: ids >= 0, "zero or more")
-    return tuple(np.unique(array).tolist())
-
-
 def lookup(table: Array, *index: Array | np.int32) -> Array:
     """`table[index]` as a bare gather: an index out of range reads the nearest item."""
     return jnp.asarray(table).at[index].get(mode="clip", wrap_negative_indices=False)
-
-
-@contextlib.contextmanager
-def blaming(argument: str) -> Iterator[None]:
-    """Puts the argument's name before the errors that come of compiling it."""
-    try:
-        yield
-    except RecursionError:
-        raise ValueError(f"{argument}: it is nested too deeply") from None
-    except TypeError as error:
-        raise TypeError(f"{argument}: {error}") from None
-    except ValueError as error:
-        raise ValueError(f"{argument}: {error}") from None
-
-
-def import_extra(module: str, extra: str) -> ModuleType:
-    try:
-        return importlib.import_module(module)
-    except ModuleNotFoundError as error:
-        raise ImportError(
-            f"this constraint needs {module}: pip install 'jaxdecode[{extra}]'"
-        ) from error

@@ -68,12 +68,18 @@ class Schema:
         return ValueError(f"cannot enforce {keyword!r} at {self.path}{why and ': '}{why}")
 
 
+def is_schema(value: Any) -> bool:
+    """Whether `load_schema` takes its type."""
+    plain = isinstance(value, str | bytes | bytearray | Mapping | bool)
+    return plain or hasattr(value, "model_json_schema")
+
+
 def load_schema(schema: Any) -> Any:
     """Plain JSON data from a dict, JSON text or a Pydantic model."""
+    if not is_schema(schema):
+        raise TypeError(f"expected a dict, JSON text or a Pydantic model, got {schema!r:.60}")
     if hasattr(schema, "model_json_schema"):
         schema = schema.model_json_schema()
-    if not isinstance(schema, str | bytes | bytearray | Mapping | bool):
-        raise TypeError(f"expected a dict, JSON text or a Pydantic model, got {schema!r:.60}")
     try:
         if isinstance(schema, str | bytes | bytearray):
             # Given bytes, `json` reads past a byte order mark.

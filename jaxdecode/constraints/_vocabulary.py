@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from jaxdecode.constraints._protocol import eos_ids
+from jaxdecode.constraints._arguments import eos_ids
 
 _EOS_NAMES = (
     "</s>",

@@ -137,6 +137,7 @@ def test_a_lost_matcher_is_replayed():
         ({"type": "array", "uniqueItems": True}, ValueError, "grammar: .*uniqueItems"),
         ('{"type": }', ValueError, "grammar: not valid JSON"),
         (3, TypeError, "grammar: expected"),
+        (['start: "a"'] * 2, TypeError, "grammar: expected one Lark grammar .* whole batch"),
     ],
 )
 def test_bad_grammars_are_named(grammar, error, message):

@@ -126,7 +126,9 @@ def test_decay_falls_to_its_floor_and_resets():
         (None, [0, 0, 0]),
         ([], [0, 0, 0]),
         ([5, 4, 9], [1, 1, 0]),
+        ({5, 4, 9}, [1, 1, 0]),
         ([[5, -1], [6, 5], [-1, -1]], [0, 1, 0]),
+        ([[5], [6, 5], []], [0, 1, 0]),
     ],
 )
 def test_decay_for_each_row(reset_id, resets):
