@@ -42,15 +42,42 @@ def _mismatch() -> str | None:
     return None
 
 
+def cuda_versions() -> tuple[int, int]:
+    """The CUDA of the build, and the newest that the driver supports: 12010 is 12.1, and 0 none."""
+    if module is None or not hasattr(module, "cuda_version"):  # an editable install not yet rebuilt
+        return 0, 0
+    return module.cuda_version, module.driver_version()
+
+
+def cuda_name(version: int) -> str:
+    return f"CUDA {version // 1000}.{version % 1000 // 10}" if version else "none"
+
+
+def _old_driver() -> str | None:
+    built, driver = cuda_versions()
+    # A driver runs code from any toolkit of its own major version.
+    major = driver // 1000
+    if not major or major >= built // 1000:
+        return None
+    rebuild = f" or rebuild jaxdecode with an nvcc of CUDA {major}" if major >= 12 else ""
+    return (
+        f"jaxdecode's CUDA kernels were built with {cuda_name(built)}, but the NVIDIA driver "
+        f"supports only {cuda_name(driver)}. Update the driver{rebuild}"
+    )
+
+
 def _absence() -> str | None:
     """Why there are no kernels for this machine's cards."""
-    for card in _nvidia_cards():
+    cards = _nvidia_cards()
+    for card in cards:
         if _release(card.compute_capability) < [8]:
             return (
                 f"jaxdecode's CUDA kernels need compute capability 8.0 or later, but this "
                 f"{card.device_kind} has {card.compute_capability}. Use a newer card"
             )
-    return _MISSING if module is None else None
+    if module is None:
+        return _MISSING
+    return _old_driver() if cards else None
 
 
 def problem() -> str | None:
