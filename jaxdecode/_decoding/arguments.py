@@ -35,9 +35,10 @@ class Option:
     def normalise(self, name: str, value: Any) -> Any:
         array = None if value is None else self.check(value)
         if array is not None and not self.core_ndim <= array.ndim <= self.core_ndim + 1:
+            shared = f"{self.core_ndim}-D" if self.core_ndim else "a scalar"
             raise ValueError(
-                f"{name} must have {self.core_ndim} axes, or one more in front for the batch "
-                f"entries, got shape {array.shape}"
+                f"{name} must be {shared}, or {self.core_ndim + 1}-D with the batch entries first, "
+                f"got shape {array.shape}"
             )
         return array
 

@@ -28,7 +28,10 @@ def as_array(name: str, value: Any) -> AnyArray:
         on_device = any(isinstance(leaf, Array) for leaf in jax.tree.leaves(value))
         array = jnp.asarray(value) if on_device else np.asarray(value)
     except (TypeError, ValueError) as error:
-        raise TypeError(f"{name} must be a number or a rectangular array: {error}") from None
+        raise TypeError(
+            f"{name} must be a number or a rectangular array, with rows of one length, "
+            f"got {value!r:.60}"
+        ) from error
     if array.dtype.kind in "OSUMm":
         raise TypeError(f"{name} must be a number or an array of numbers, got {value!r:.60}")
     return array
@@ -56,17 +59,14 @@ def as_int32(name: str, value: Any) -> AnyArray:
 
 
 def as_padded_ids(name: str, value: Any) -> AnyArray:
-    """`as_int32`, which also takes sets of token ids, and pads lists of unequal lengths with -1."""
-
-    def listed(ids: Any) -> Any:
-        return sorted(ids) if isinstance(ids, set | frozenset) else ids
-
-    value = listed(value)
-    if isinstance(value, list | tuple):
-        rows = [listed(row) for row in value]
-        if all(isinstance(row, list | tuple) or np.ndim(row) == 1 for row in rows):
-            longest = max(map(len, rows), default=0)
-            value = [[*row, *[-1] * (longest - len(row))] for row in rows]
+    """`as_int32`, which also takes a set of ids, and pads lists of unequal lengths with -1."""
+    value = sorted(value) if isinstance(value, set | frozenset) else value
+    nested = isinstance(value, list | tuple) and all(
+        isinstance(row, list | tuple) or np.ndim(row) == 1 for row in value
+    )
+    if nested:
+        longest = max(map(len, value), default=0)
+        value = [[*row, *[-1] * (longest - len(row))] for row in value]
     return as_int32(name, value)
 
 

@@ -139,7 +139,7 @@ def layout_prompts(
         num_beams: K.
         time_major: Whether the result is `[T, B, K]`.
         side: Where the padding goes, within the first L slots.
-        implementation: "cuda", "xla", or None to choose by platform.
+        implementation: "cuda", "xla", or None to choose by platform and size.
 
     Returns:
         `[B, K, T]` or `[T, B, K]`, in the dtype of `tokens`.

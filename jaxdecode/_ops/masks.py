@@ -86,7 +86,7 @@ def token_mask(
         max_input_length: The slots that prompt and padding share. Later ones are True.
         max_length: All the slots.
         side: Where the padding is.
-        implementation: "cuda", "xla", or None to choose by platform.
+        implementation: "cuda", "xla", or None to choose by platform and size.
     """
     window = static_int("max_input_length", max_input_length, 0)
     max_length = static_int("max_length", max_length, window, MAX_LENGTH)

@@ -112,7 +112,7 @@ def tile_beams(
             back untouched.
         row_size: Widens leaves `[B, N]` to `[B * K, row_size]`.
         fill: What the new columns hold: a scalar, or one value an entry.
-        implementation: "cuda", "xla", or None to choose by platform.
+        implementation: "cuda" or "xla". None takes XLA, which is as fast here.
     """
     check_implementation(implementation)
     num_beams = static_int("num_beams", num_beams, 1)

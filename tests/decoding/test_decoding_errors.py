@@ -34,6 +34,8 @@ def step_fn(state, tokens, step):
         (sampler, "temperature", -1, ValueError),
         (sampler, "temperature", "hot", TypeError),
         (sampler, "temperature", [[1.0]], ValueError),
+        (sampler, "temperature", [[1.0], [1.0, 2.0]], TypeError),
+        (sampler, "stop_sequences", [{2, 1}], TypeError),
         (sampler, "top_k", 1.5, TypeError),
         (sampler, "top_k", [1, 2, 3], ValueError),
         (sampler, "top_p", np.nan, ValueError),
