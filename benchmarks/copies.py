@@ -39,7 +39,7 @@ def _compare(
     if not jax.jit(agree)(*args).all():
         raise AssertionError(f"{op}, {case}: the kernel and its twin disagree")
     # Long calls hide the cost of a launch, and a short loop compiles sooner.
-    slow = max(moved or 0, sum(x.nbytes for x in jax.tree.leaves(args))) > 2**27
+    slow = max(moved or 0, sum(x.nbytes for x in jax.tree.leaves(args))) > 2**28
     loop = {"calls": 256, "unroll": 1} if slow else {}
     for name, contender in (("cuda", cuda), ("xla", xla)):
         if carry:

@@ -114,8 +114,9 @@ def test_apply_bitmask(dtype, indices):
     assert_same(got, np.where(allowed, logits, np.array(-np.inf, dtype)))
 
 
-def test_apply_penalties():
-    logits, generated = np.round(noise((2, 301), np.float32)), noise((2, 1100)) % 200 - 2
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_apply_penalties(dtype):
+    logits, generated = np.round(noise((2, 301), dtype)), noise((2, 1100)) % 200 - 2
     options = {"prompt": [300, 7], "repetition": 2, "presence": 1, "frequency": 0.5}
     got = both_ways(lambda x: jd.apply_penalties(x, generated, **options, **CUDA), logits)
     counts = (generated[..., None] == np.arange(301)).sum(1)

@@ -1,75 +1,122 @@
+#include <cstring>
+
 #include "kernels/apply_bitmask.h"
 #include "kernels/lines.cuh"
 
 namespace jaxdecode {
 namespace {
 
+constexpr int kHeldWhenBusy = 3;  // vectors a thread, where the logits fill the card
+
 // The mask's `count` bits from `token` on. Tokens beyond a short mask are banned.
 template <int count>
-__device__ uint32_t Allowed(const uint32_t* mask, int words, int token) {
-  const int word = token >> 5, shift = token & 31;
+__device__ uint32_t Allowed(const uint32_t* mask, uint32_t words, uint32_t token) {
+  const uint32_t word = token >> 5, shift = token & 31;
   const uint32_t low = word < words ? mask[word] : 0;
   const uint32_t high = shift + count > 32 && word + 1 < words ? mask[word + 1] : 0;
-  return static_cast<uint32_t>((uint64_t{high} << 32 | low) >> shift) & ((1u << count) - 1);
+  return __funnelshift_r(low, high, shift) & ((1u << count) - 1);
 }
 
-// The elements of `logits` that `allowed` has a bit for, and `banned`'s elsewhere.
+// The elements of `logits` that `allowed` has a bit for, and `banned` elsewhere.
 template <typename T>
-__device__ uint4 Blend(uint4 logits, uint32_t banned, uint32_t allowed) {
-  const auto blend = [&](uint32_t word, int index) {
-    const uint32_t keep = sizeof(T) == 4 ? (allowed >> index & 1) * 0xffffffffu
-                                         : (allowed >> 2 * index & 1) * 0xffffu |
-                                               (allowed >> (2 * index + 1) & 1) * 0xffff0000u;
-    return (word & keep) | (banned & ~keep);
-  };
-  return {blend(logits.x, 0), blend(logits.y, 1), blend(logits.z, 2), blend(logits.w, 3)};
+__device__ uint4 Blend(uint4 logits, T banned, uint32_t allowed) {
+  T elements[lines::kPerVector<T>];
+  memcpy(elements, &logits, sizeof logits);
+#pragma unroll
+  for (int i = 0; i < lines::kPerVector<T>; ++i) {
+    if (!(allowed >> i & 1)) elements[i] = banned;
+  }
+  memcpy(&logits, elements, sizeof logits);
+  return logits;
 }
 
-// T is an unsigned integer as wide as a logit, so allowed logits keep every bit.
+// Whether a buffer's parts are evenly spaced for all `rows`, as they are if all rows share one.
 template <typename T>
-__global__ void __launch_bounds__(lines::kBlock, 5)
-    ApplyBitmaskKernel(const ApplyBitmaskArgs args, const lines::Plan plan, const T minus_inf) {
+bool Strided(const Rows<T>& buffer, int64_t rows) {
+  return buffer.map.count == 1 || (buffer.map.repeat == 1 && buffer.map.count >= rows);
+}
+
+// `buffer[row]`. A thread has so little to do that the general lookup's branches would show.
+template <bool kStrided, typename T>
+__device__ T* PartOf(Rows<T> buffer, uint32_t row) {
+  if (kStrided) buffer.map = {1, UINT32_MAX, buffer.map.count == 1 ? 0 : buffer.map.step};
+  return buffer[row & INT32_MAX];  // no row is larger, and the compiler can now drop the modulo
+}
+
+// T is an unsigned integer as wide as a logit, so allowed logits keep every bit. A thread takes
+// `kHeld` vectors. With `kEager` it loads them without waiting to hear whether the mask needs them.
+// `kPlain` says that every buffer is strided and every row is selected.
+template <typename T, int kHeld, bool kEager, bool kPlain>
+__global__ void __launch_bounds__(lines::kBlock)
+    ApplyBitmaskKernel(const ApplyBitmaskArgs args, const T minus_inf) {
   constexpr int kPer = lines::kPerVector<T>;
   constexpr uint32_t kAll = (1u << kPer) - 1;
-  lines::Piece piece;
-  if (!plan.Find(piece)) return;
-  const int begin = static_cast<int>(piece.begin);
-  const T* in = static_cast<const T*>(args.logits[piece.line]) + begin;
-  T* out = static_cast<T*>(args.out[piece.line]) + begin;
-  const uint32_t* mask = args.bitmask[piece.line];
-  const bool in_place = in == out, selected = args.selected.value_or(piece.line, uint8_t{1});
+  const uint32_t row = lines::GridRow(), width = args.width;
+  if (row >= args.rows) return;
+  const T* in = static_cast<const T*>(PartOf<kPlain>(args.logits, row));
+  T* out = static_cast<T*>(PartOf<kPlain>(args.out, row));
+  const uint32_t* mask = PartOf<kPlain>(args.bitmask, row);
+  const bool in_place = in == out, selected = kPlain || args.selected.value_or(row, uint8_t{1});
   if (in_place && !selected) return;
 
   const bool paired = lines::Misalignment(in) == lines::Misalignment(out);
-  const int head = lines::ElementsToBoundary(out, lines::Boundary(piece.team));
-  const lines::Cut<T> cut(piece.count(), paired ? head : piece.count());
-  uint32_t allowed[lines::kInFlight] = {};
-  uint4 held[lines::kInFlight] = {};
-  cut.ForBody(piece.team, [&](int i, int v) {
-    allowed[i] = selected ? Allowed<kPer>(mask, args.words, begin + cut.head + v * kPer) : kAll;
-  });
-  const auto changes = [&](int i) { return !in_place || allowed[i] != kAll; };
-  cut.ForBody(piece.team, [&](int i, int v) {
-    if (allowed[i] && changes(i)) held[i] = reinterpret_cast<const uint4*>(in + cut.head)[v];
-  });
-  const uint32_t banned = lines::Repeated(minus_inf).x;
-  cut.ForBody(piece.team, [&](int i, int v) {
-    if (changes(i))
-      reinterpret_cast<uint4*>(out + cut.head)[v] = Blend<T>(held[i], banned, allowed[i]);
-  });
-  cut.ForEdges(piece.team, [&](int i) {
-    if (selected && !Allowed<1>(mask, args.words, begin + i)) {
-      out[i] = minus_inf;
+  const uint32_t head =
+      paired ? min(lines::ElementsToBoundary(out, lines::kSectorBytes), args.width) : width;
+  const uint32_t vectors = (width - head) / kPer;
+  const uint32_t first = blockIdx.x * lines::kBlock * kHeld + threadIdx.x;
+  const uint4* source = reinterpret_cast<const uint4*>(in + head) + first;
+  uint4* target = reinterpret_cast<uint4*>(out + head) + first;
+
+  uint32_t allowed[kHeld] = {};
+  uint4 held[kHeld] = {};
+  const uint32_t unchanged = in_place ? kAll : ~0u;  // the bits of a vector that needs no store
+  const auto inside = [&](int i) { return first + i * lines::kBlock < vectors; };
+  const auto changes = [&](int i) { return inside(i) & (allowed[i] != unchanged); };
+#pragma unroll
+  for (int i = 0; i < kHeld; ++i) {
+    if (kEager && inside(i)) held[i] = source[i * lines::kBlock];
+    allowed[i] = Allowed<kPer>(mask, args.words, head + (first + i * lines::kBlock) * kPer) |
+                 (selected ? 0 : kAll);
+  }
+#pragma unroll
+  for (int i = 0; i < kHeld; ++i) {
+    if (!kEager && (changes(i) & (allowed[i] != 0))) held[i] = source[i * lines::kBlock];
+  }
+#pragma unroll
+  for (int i = 0; i < kHeld; ++i) {
+    if (changes(i)) target[i * lines::kBlock] = Blend(held[i], minus_inf, allowed[i]);
+  }
+
+  // The elements before and after the vectors.
+  const uint32_t body = vectors * kPer, lane = blockIdx.x * lines::kBlock + threadIdx.x;
+#pragma unroll 1
+  for (uint32_t i = lane; i < width - body; i += gridDim.x * lines::kBlock) {
+    const uint32_t token = i < head ? i : i + body;
+    if (selected && !Allowed<1>(mask, args.words, token)) {
+      out[token] = minus_inf;
     } else if (!in_place) {
-      out[i] = in[i];
+      out[token] = in[token];
     }
-  });
+  }
+}
+
+template <typename T, int kHeld, bool kEager, bool kPlain>
+cudaError_t LaunchAs(const ApplyBitmaskArgs& args, T minus_inf, cudaStream_t stream) {
+  const int64_t pieces = CeilDiv<int64_t>(args.width, lines::kBlock * kHeld * lines::kPerVector<T>);
+  return Launch(ApplyBitmaskKernel<T, kHeld, kEager, kPlain>,
+                {lines::RowGrid(args.rows, pieces), dim3(lines::kBlock)}, stream, args, minus_inf);
 }
 
 template <typename T>
 cudaError_t LaunchWith(const ApplyBitmaskArgs& args, T minus_inf, cudaStream_t stream) {
-  const lines::Plan plan(args.rows, args.width, sizeof(T));
-  return Launch(ApplyBitmaskKernel<T>, plan.shape(), stream, args, plan, minus_inf);
+  const bool plain = !args.selected && Strided(args.logits, args.rows) &&
+                     Strided(args.out, args.rows) && Strided(args.bitmask, args.rows);
+  if (!plain) return LaunchAs<T, kHeldWhenBusy, false, false>(args, minus_inf, stream);
+  // While the card has threads to spare, the time is one thread's wait for memory, not the traffic.
+  const int64_t vectors = args.rows * args.width / lines::kPerVector<T>;
+  if (lines::FitsAtOnce(vectors / lines::kBlock))
+    return LaunchAs<T, 1, true, true>(args, minus_inf, stream);
+  return LaunchAs<T, kHeldWhenBusy, false, true>(args, minus_inf, stream);
 }
 
 }  // namespace

@@ -1,100 +1,113 @@
-// A block takes a row. The logits of the history's tokens are set aside, and their places serve as
-// counters. The occurrence that finds its counter at zero owns the token, and writes its new logit.
-// Counts are integers, so the result does not depend on which occurrence that is.
-#include <algorithm>
+// A block takes a slice of a row's vocabulary. It reads the whole history, and counts and lists the
+// tokens of its slice in shared memory. Then it writes the new logit of each one listed. Counts are
+// integers, so the result does not depend on the order of the list.
 #include <cmath>
 
 #include "kernels/apply_penalties.h"
-#include "kernels/launch.cuh"
+#include "kernels/lines.cuh"
 
 namespace jaxdecode {
 namespace {
 
-constexpr int kMaxBlock = 1024;
-constexpr int kInFlight = 4;
+constexpr int kInFlight = 4;  // tokens of the history that a thread loads at once
+// Logits a thread. Narrow slices spread a few rows over the card. Wide ones read the history fewer
+// times.
+constexpr int kNarrow = 8, kWide = 24;
 constexpr uint32_t kInPrompt = 1u << 31;  // the bits below count occurrences in `generated`
 
-// Calls `finish(position, token, fetch(position, token))` for this thread's share of the history,
-// leaving out padding. Several fetches are in flight before the first is used.
-template <typename Fetch, typename Finish>
-__device__ void ForHistory(const ApplyPenaltiesArgs& args, Fetch fetch, Finish finish) {
-  const int32_t *generated = args.generated[blockIdx.x], *prompt = args.prompt[blockIdx.x];
-  const int64_t length = args.generated_length + args.prompt_length;
-  for (int64_t base = threadIdx.x; base < length; base += blockDim.x * kInFlight) {
-    int32_t tokens[kInFlight] = {};
-    decltype(fetch(0, 0)) fetched[kInFlight] = {};
-    const auto position = [&](int i) { return base + i * blockDim.x; };
-    const auto counts = [&](int i) { return tokens[i] >= 0 && tokens[i] < args.width; };
+// Calls `visit(token - begin)` for this thread's share of the tokens in [begin, begin + count).
+template <typename Visit>
+__device__ void ForTokens(const int32_t* tokens, int64_t length, uint32_t begin, uint32_t count,
+                          Visit visit) {
+  constexpr int kRound = lines::kBlock * kInFlight;
+#pragma unroll 1
+  for (; length > 0; length -= kRound, tokens += kRound) {
+    const uint32_t left = length < kRound ? static_cast<uint32_t>(length) : kRound;
+    int32_t held[kInFlight];
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      const int64_t at = position(i), past = at - args.generated_length;
-      tokens[i] = at >= length ? -1 : past < 0 ? generated[at] : prompt[past];
+      const uint32_t at = threadIdx.x + i * lines::kBlock;
+      held[i] = at < left ? tokens[at] : -1;
     }
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      if (counts(i)) fetched[i] = fetch(position(i), tokens[i]);
-    }
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      if (counts(i)) finish(position(i), tokens[i], fetched[i]);
+      if (const uint32_t place = held[i] - begin; place < count) visit(place);
     }
   }
 }
 
 __device__ bool Finite(float x) { return fabsf(x) < INFINITY; }
 
-__global__ void __launch_bounds__(kMaxBlock) ApplyPenaltiesKernel(const ApplyPenaltiesArgs args) {
-  const uint32_t row = blockIdx.x;
+template <typename T, int kHeld, bool kInPlace>
+__global__ void __launch_bounds__(lines::kBlock)
+    ApplyPenaltiesKernel(const ApplyPenaltiesArgs args) {
+  constexpr int kSlice = lines::kBlock * kHeld;
+  __shared__ uint32_t counters[kSlice], listed;
+  __shared__ uint16_t list[kSlice];
+  const uint32_t row = lines::GridRow();
+  if (row >= args.rows) return;
+  const int begin = blockIdx.x * kSlice, count = min(args.width - begin, kSlice);
+  const T* in = static_cast<const T*>(args.logits[row]) + begin;
+  float* out = args.out[row] + begin;
+  const auto for_places = [&](auto visit) {
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) {
+      const int place = threadIdx.x + i * lines::kBlock;
+      if (place < count) visit(i, place);
+    }
+  };
+
+  // These loads travel while the history is counted.
   const float repetition = args.repetition.value_or(row, 1.0f);
   const float presence = args.presence.value_or(row, 0.0f);
   const float frequency = args.frequency.value_or(row, 0.0f);
-  float *logits = args.logits[row], *saved = args.saved[row];
-  uint8_t* owns = args.owns[row];
-  auto* counters = reinterpret_cast<uint32_t*>(logits);
+  T held[kHeld] = {};
+  if (!kInPlace) for_places([&](int i, int place) { held[i] = in[place]; });
+
+#pragma unroll
+  for (int i = 0; i < kHeld; ++i) counters[threadIdx.x + i * lines::kBlock] = 0;
+  if (threadIdx.x == 0) listed = 0;
+  __syncthreads();
+  const auto list_once = [&](uint32_t place, uint32_t before) {
+    if (before == 0) list[atomicAdd(&listed, 1u)] = static_cast<uint16_t>(place);
+  };
+  ForTokens(args.generated[row], args.generated_length, begin, count,
+            [&](uint32_t place) { list_once(place, atomicAdd(counters + place, 1u)); });
+  ForTokens(args.prompt[row], args.prompt_length, begin, count,
+            [&](uint32_t place) { list_once(place, atomicOr(counters + place, kInPrompt)); });
 
   if (!(repetition > 0 && Finite(repetition) && Finite(presence) && Finite(frequency))) {
-    for (int i = threadIdx.x; i < args.width; i += blockDim.x) logits[i] = NAN;
+    for_places([&](int, int place) { out[place] = NAN; });
     return;
   }
-
-  ForHistory(
-      args, [&](int64_t, int token) { return logits[token]; },
-      [&](int64_t at, int, float logit) { saved[at] = logit; });
-  __syncthreads();
-  ForHistory(
-      args, [](int64_t, int) { return 0u; },
-      [&](int64_t, int token, uint32_t zero) { counters[token] = zero; });
-  __syncthreads();
-  ForHistory(
-      args,
-      [&](int64_t at, int token) {
-        uint32_t* counter = counters + token;
-        return at < args.generated_length ? atomicAdd(counter, 1u) : atomicOr(counter, kInPrompt);
-      },
-      [&](int64_t at, int, uint32_t before) { owns[at] = before == 0; });
+  if (!kInPlace) for_places([&](int i, int place) { out[place] = static_cast<float>(held[i]); });
   __syncthreads();
 
-  struct Owned {
-    uint32_t counter;  // 0 for any other occurrence
-    float logit;
-  };
-  ForHistory(
-      args, [&](int64_t at, int token) { return Owned{owns[at] ? counters[token] : 0, saved[at]}; },
-      [&](int64_t, int token, Owned owned) {
-        if (owned.counter == 0) return;
-        const float x = owned.logit > 0 ? owned.logit / repetition : owned.logit * repetition;
-        const uint32_t count = owned.counter & ~kInPrompt;
-        logits[token] = count ? x - presence - frequency * static_cast<float>(count) : x;
-      });
+#pragma unroll 1
+  for (uint32_t i = threadIdx.x; i < listed; i += lines::kBlock) {
+    const uint32_t place = list[i], times = counters[place] & ~kInPrompt;
+    const float logit = static_cast<float>(in[place]);
+    const float x = logit > 0 ? logit / repetition : logit * repetition;
+    out[place] = times ? x - presence - frequency * static_cast<float>(times) : x;
+  }
+}
+
+template <typename T, bool kInPlace>
+cudaError_t LaunchWith(const ApplyPenaltiesArgs& args, cudaStream_t stream) {
+  const auto slices = [&](int held) { return CeilDiv<int64_t>(args.width, lines::kBlock * held); };
+  const bool few = lines::FitsAtOnce(args.rows * slices(kNarrow));
+  return Launch(
+      few ? ApplyPenaltiesKernel<T, kNarrow, kInPlace> : ApplyPenaltiesKernel<T, kWide, kInPlace>,
+      {lines::RowGrid(args.rows, slices(few ? kNarrow : kWide)), dim3(lines::kBlock)}, stream,
+      args);
 }
 
 }  // namespace
 
 cudaError_t LaunchApplyPenalties(const ApplyPenaltiesArgs& args, cudaStream_t stream) {
-  const int64_t warps = CeilDiv<int64_t>(args.generated_length + args.prompt_length, 32);
-  const auto threads = static_cast<unsigned>(std::clamp<int64_t>(warps * 32, 32, kMaxBlock));
-  return Launch(ApplyPenaltiesKernel, {dim3(static_cast<unsigned>(args.rows)), dim3(threads)},
-                stream, args);
+  if (args.logits.data == args.out.data) return LaunchWith<float, true>(args, stream);
+  return WithFloatType(args.type,
+                       [&](auto type) { return LaunchWith<decltype(type), false>(args, stream); });
 }
 
 }  // namespace jaxdecode

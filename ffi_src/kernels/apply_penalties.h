@@ -1,4 +1,4 @@
-// Repetition, presence and frequency penalties, in place, touching only the history's tokens.
+// Repetition, presence and frequency penalties. In place, it touches only the history's tokens.
 #pragma once
 
 #include "kernels/rows.h"
@@ -8,7 +8,8 @@ namespace jaxdecode {
 struct ApplyPenaltiesArgs {
   int64_t rows;
   int width;
-  Rows<float> logits;
+  FloatType type;
+  Rows<const void> logits;
   Rows<const int32_t> generated;
   int64_t generated_length;
   Rows<const int32_t> prompt;
@@ -16,8 +17,7 @@ struct ApplyPenaltiesArgs {
   Rows<const float> repetition;  // each penalty is off if absent
   Rows<const float> presence;
   Rows<const float> frequency;
-  Rows<float> saved;  // scratch, one for each token of the history
-  Rows<uint8_t> owns;
+  Rows<float> out;  // may be `logits`
 };
 
 cudaError_t LaunchApplyPenalties(const ApplyPenaltiesArgs& args, cudaStream_t stream);

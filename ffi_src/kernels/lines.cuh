@@ -14,6 +14,7 @@ namespace jaxdecode::lines {
 constexpr int kBlock = 256;
 constexpr int kInFlight = 4;  // vectors a thread
 constexpr int kVectorBytes = sizeof(uint4);
+constexpr int kSectorBytes = 32;  // two warps should not share one of memory's sectors
 
 template <typename T>
 constexpr int kPerVector = kVectorBytes / sizeof(T);
@@ -87,6 +88,21 @@ class Plan {
   int piece_, team_log2_ = 0;
 };
 
+// A grid with `pieces` blocks along x for each of `rows` rows, in which a block finds its place
+// without dividing. The last few blocks may have no row.
+inline dim3 RowGrid(int64_t rows, int64_t pieces) {
+  const int64_t layers = CeilDiv<int64_t>(rows, 65535);
+  return dim3(static_cast<unsigned>(pieces), static_cast<unsigned>(CeilDiv(rows, layers)),
+              static_cast<unsigned>(layers));
+}
+
+__device__ inline uint32_t GridRow() { return blockIdx.z * gridDim.y + blockIdx.y; }
+
+// Whether so many blocks all run at once, with room to spare.
+inline bool FitsAtOnce(int64_t blocks) {
+  return blocks <= 4 * DeviceAttribute(cudaDevAttrMultiProcessorCount);
+}
+
 __device__ inline int Misalignment(const void* address, int boundary = kVectorBytes) {
   return static_cast<int>(reinterpret_cast<uintptr_t>(address)) & (boundary - 1);
 }
@@ -130,8 +146,8 @@ struct Cut {
   }
 };
 
-// Where a team's body starts. Two warps should not share one of memory's 32-byte sectors.
-__device__ inline int Boundary(Team team) { return team.size > 32 ? 32 : kVectorBytes; }
+// Where a team's body starts.
+__device__ inline int Boundary(Team team) { return team.size > 32 ? kSectorBytes : kVectorBytes; }
 
 template <typename T>
 __device__ uint4 Repeated(T value) {

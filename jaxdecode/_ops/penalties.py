@@ -28,7 +28,7 @@ def _counts(tokens: Array, width: int) -> Array:
 
 def _twin(logits: Array, generated: Array, prompt: Array | None, **values: Any) -> list[Array]:
     given = {name: value[..., None] for name, value in values.items() if value is not None}
-    x, counts = logits, _counts(generated, logits.shape[-1])
+    x, counts = logits.astype(jnp.float32), _counts(generated, logits.shape[-1])
     if (repetition := given.get("repetition")) is not None:
         seen = counts if prompt is None else counts + _counts(prompt, logits.shape[-1])
         x = jnp.where(seen > 0, jnp.where(x > 0, x / repetition, x * repetition), x)
@@ -40,20 +40,12 @@ def _twin(logits: Array, generated: Array, prompt: Array | None, **values: Any) 
     return [x]
 
 
-def _scratch(
-    generated: ShapeDtypeStruct, prompt: ShapeDtypeStruct | None, **_: Any
-) -> list[ShapeDtypeStruct]:
-    length = generated.size + (0 if prompt is None else prompt.size)
-    return [ShapeDtypeStruct((length,), jnp.float32), ShapeDtypeStruct((length,), bool)]
+def _results(logits: ShapeDtypeStruct, **_: Any) -> list[ShapeDtypeStruct]:
+    return [ShapeDtypeStruct(logits.shape, jnp.float32)]
 
 
-_PENALTIES = Kernel(
-    "apply_penalties",
-    results=lambda logits, **_: [logits],
-    twin=_twin,
-    scratch=_scratch,
-    in_place=True,
-)
+_IN_PLACE = Kernel("apply_penalties", results=_results, twin=_twin, in_place=True)
+_WIDENING = Kernel("apply_penalties_widening", results=_results, twin=_twin)
 
 
 def _check_history(name: str, tokens: Any, rows: tuple[int, ...]) -> AnyArray:
@@ -90,8 +82,7 @@ def apply_penalties(
         float32 `[..., V]`.
     """
     check_implementation(implementation)
-    # XLA can fuse the upcast into whatever made the logits. The kernel then edits them in place.
-    x = jnp.asarray(as_logits(logits), jnp.float32)
+    x = as_logits(logits)
     rows = x.shape[:-1]
     generated = _check_history("generated", generated, rows)
     prompt = None if prompt is None else _check_history("prompt", prompt, rows)
@@ -100,6 +91,7 @@ def apply_penalties(
         for parameter, value in zip(_PARAMETERS, (repetition, presence, frequency), strict=True)
     }
     if all(value is None for value in values.values()):
-        return x
+        return jnp.asarray(x, jnp.float32)
     history = {"generated": generated, "prompt": None if repetition is None else prompt}
-    return _PENALTIES({"logits": x, **history, **values}, len(rows), implementation)[0]
+    kernel = _IN_PLACE if x.dtype == jnp.float32 else _WIDENING
+    return kernel({"logits": x, **history, **values}, len(rows), implementation)[0]

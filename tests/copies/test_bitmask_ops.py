@@ -37,6 +37,8 @@ def mixed_mask(rows, words):
         ((2, 5, 1003), np.float16),
         ((3, 50257), np.float32),
         ((2, 262145), jnp.bfloat16),
+        ((9, 262145), jnp.bfloat16),
+        ((9, 262145), np.float32),
     ],
 )
 def test_apply(shape, dtype, implementation):

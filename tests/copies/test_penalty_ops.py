@@ -39,6 +39,7 @@ def history(shape, width, seed):
         (33, 40, 0, np.float32),
         (50, 4500, 77, jnp.bfloat16),
         (50257, 700, 4001, np.float32),
+        (50257, 700, 4001, jnp.bfloat16),
     ],
 )
 def test_equals_the_oracle(width, length, prompt_length, dtype, implementation):
@@ -64,6 +65,14 @@ def test_each_penalty_alone_with_a_shared_prompt(options, implementation):
     )
     for i, j in np.ndindex(2, 2):
         assert_close(out[i, j], penalised(logits[i, j], generated[i, 0], prompt, **options))
+
+
+@pytest.mark.parametrize("rows", [1, 150])
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_a_history_that_holds_every_token(rows, dtype, implementation):
+    logits, generated = noise((rows, 8193), dtype), np.arange(-1, 8195)
+    out = jd.apply_penalties(logits, generated, presence=1, implementation=implementation)
+    assert_same(out, logits.astype(np.float32) - 1)
 
 
 def test_padding_does_not_wrap_to_the_last_token(implementation):
