@@ -1,5 +1,6 @@
 """Helpers for arrays that lead with the batch entries, or with their rows."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -50,3 +51,20 @@ def write_column(buffer: Array, column: Array, value: Array) -> Array:
     return jax.vmap(lambda row, i, x: row.at[i].set(x, mode="drop", wrap_negative_indices=False))(
         buffer, column, value
     )
+
+
+def append(
+    buffers: Sequence[Array], column: Array, mask: Array, values: Sequence[Array]
+) -> list[Array]:
+    """`write_column` for several buffers `[rows, T]`, in the rows where `mask` holds.
+
+    The first buffer holds token ids, and -1 from `column` on. The others hold 0 from there.
+    """
+    tokens = write_column(buffers[0], column, jnp.where(mask, values[0], -1))
+    others = zip(buffers[1:], values[1:], strict=True)
+    if tokens.size > _FUSED_SIZE:
+        return [tokens, *(write_column(old, column, jnp.where(mask, x, 0)) for old, x in others)]
+    # XLA joins the writes in one kernel only if they read one array, and a lone row's `column`
+    # counts as a scalar.
+    here = tokens != buffers[0]
+    return [tokens, *(jnp.where(here, x[:, None], old) for old, x in others)]

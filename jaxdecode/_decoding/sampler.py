@@ -12,8 +12,8 @@ from jax import Array, lax
 from jaxdecode._decoding import arguments
 from jaxdecode._decoding.arguments import Option
 from jaxdecode._decoding.placement import placed_like_rows
-from jaxdecode._decoding.results import Generation, is_running, reason_for
-from jaxdecode._decoding.rows import select_rows, take, write_column
+from jaxdecode._decoding.results import FinishReason, Generation, is_running, reason_for
+from jaxdecode._decoding.rows import append, select_rows, take
 from jaxdecode._decoding.strategy import Strategy
 from jaxdecode._ops import options
 from jaxdecode._ops.checks import Parameter, as_int32, require, static_int
@@ -42,7 +42,8 @@ class SamplerState:
     lengths: Array
     prompt: Array | None
     finish_reason: Array
-    logprobs: Array  # [rows, T, 2]: the sampled and the raw, so that one kernel writes both
+    logprobs: Array  # [rows, T]
+    raw_logprobs: Array
     key: Array | None
     top_p: Array | None
     constraint: Any
@@ -192,7 +193,8 @@ class Sampler(Strategy):
                 stop=self._complete(constraint_state, rows),
                 length=self._out_of_budget(lengths),
             ),
-            logprobs=jnp.zeros((*shape, 2), jnp.float32),
+            logprobs=jnp.zeros(shape, jnp.float32),
+            raw_logprobs=jnp.zeros(shape, jnp.float32),
             key=key,
             top_p=jnp.broadcast_to(self._per_row("top_p"), rows) if decays else None,
             constraint=constraint_state,
@@ -213,10 +215,12 @@ class Sampler(Strategy):
         drawn = self._draw(logits, processed, state)
         emits = running & drawn.valid
 
-        def record(buffer: Array, value: Array, blank: int) -> Array:
-            return write_column(buffer, state.lengths, select_rows(emits, value, blank))
-
-        generated = record(state.generated, drawn.token, -1)
+        generated, logprobs, raw_logprobs = append(
+            (state.generated, state.logprobs, state.raw_logprobs),
+            state.lengths,
+            emits,
+            (drawn.token, drawn.logprob, drawn.raw_logprob),
+        )
         lengths = state.lengths + emits
         constraint_state = state.constraint
         if self.constraint is not None:
@@ -228,15 +232,19 @@ class Sampler(Strategy):
             length=self._out_of_budget(lengths),
             invalid=~drawn.valid,
         )
-        tokens = jnp.where(emits, drawn.token, self._per_row("pad_id"))
+        reason = jnp.where(running, reason, state.finish_reason)
+        # This equals `emits`. Read from `reason`, it puts a lone row's token in the same kernel.
+        shown = running & (reason != np.int32(FinishReason.INVALID))
+        tokens = jnp.where(shown, drawn.token, self._per_row("pad_id"))
         return dataclasses.replace(
             state,
             tokens=jnp.where(awake, tokens, state.tokens),
             step=state.step + 1,
             generated=generated,
             lengths=lengths,
-            finish_reason=jnp.where(running, reason, state.finish_reason),
-            logprobs=record(state.logprobs, jnp.stack([drawn.logprob, drawn.raw_logprob], 1), 0),
+            finish_reason=reason,
+            logprobs=logprobs,
+            raw_logprobs=raw_logprobs,
             top_p=select_rows(emits, self._decayed(state.top_p, drawn.token), state.top_p),
             constraint=constraint_state,
         )
@@ -327,9 +335,9 @@ class Sampler(Strategy):
         result = Generation(
             tokens=jnp.where(state.generated >= 0, state.generated, pad_id),
             lengths=lengths,
-            logprobs=state.logprobs[..., 0],
-            raw_logprobs=state.logprobs[..., 1],
-            scores=state.logprobs[..., 0].sum(1),
+            logprobs=state.logprobs,
+            raw_logprobs=state.raw_logprobs,
+            scores=state.logprobs.sum(1),
             finish_reason=state.finish_reason,
         )
         if self.num_samples is None:
