@@ -1,12 +1,12 @@
 """Whole loops: `generate` beside a plain-JAX loop, on the same model, cache and keys.
 
+The model alone is timed too, as the floor for any loop's time and memory.
 The weights and the prompt's cache are seeded noise, and prefill is neither run nor timed.
 """
 
 import dataclasses
 import functools
 import os
-import statistics
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -22,10 +22,10 @@ from benchmarks import plain_jax, plain_loops, timing
 from jaxdecode.demo import Cache, Model
 
 TEMPERATURE, TOP_P, EOS_ID = 0.8, 0.95, 1
-PLAIN = "plain JAX"
+PLAIN, ALONE = "plain JAX", "floor"  # the report does not count a floor as a peer
 # With this deviation, top-p keeps about a thousand tokens, as on a broad step of a real model.
 _LOGIT_DEVIATION = 3.0
-_TIMED_RUNS = 3
+_TIMED_RUNS = 7
 _CHECKED_ROWS = 6
 
 
@@ -121,6 +121,11 @@ class _Case:
             return found, None
         return plain_loops.sample(draw, model.step, cache, logits, key, **shared)
 
+    def alone(self, model: Any, cache: Any, logits: Array, key: Array) -> Any:
+        sizes = {"beams": self.beams or 1, "steps": self.steps}
+        tokens, cache = plain_loops.model_alone(model.step, cache, logits, **sizes)
+        return tokens, None if self.beams else cache
+
 
 class _Program:
     """A compiled loop. Sampling works in place on a donated cache; beams need a wider one."""
@@ -136,19 +141,23 @@ class _Program:
         self._cache = cache or self._cache
         return tokens.block_until_ready()
 
-    def seconds(self) -> float:
-        inputs, times = jax.block_until_ready(self._case.inputs(0)), []
-        for _ in range(_TIMED_RUNS):
-            start = time.perf_counter()
-            self(inputs)
-            times.append(time.perf_counter() - start)
-        return statistics.median(times)
+    def seconds(self, inputs: tuple[Array, Array]) -> float:
+        start = time.perf_counter()
+        self(inputs)
+        return time.perf_counter() - start
 
     def peak_bytes(self) -> int:
         """Weights, cache, results and scratch."""
         memory = self._compiled.memory_analysis()
         held = memory.argument_size_in_bytes + memory.output_size_in_bytes
         return held - memory.alias_size_in_bytes + memory.temp_size_in_bytes
+
+
+def _step_seconds(case: _Case, programs: list[_Program]) -> np.ndarray:
+    """The programs take turns, so that a drift in the card's speed falls on all alike."""
+    inputs = jax.block_until_ready(case.inputs(0))
+    times = [[program.seconds(inputs) for program in programs] for _ in range(_TIMED_RUNS)]
+    return np.median(times, axis=0) / case.steps
 
 
 def _check(case: _Case, ours: _Program, plain: _Program) -> None:
@@ -216,6 +225,9 @@ def run(tiny: bool = False) -> Iterator[dict]:
     """
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         cases = _cases(pool, tiny)
+        # XLA remembers how it tuned a kernel. With the model compiled first, all three programs
+        # get the same kernels for it, where compiling them at once would tune each apart.
+        floors = list(pool.map(lambda case: _Program(case, case.alone), cases))
         jobs = [
             [
                 pool.submit(_Program, case, f)
@@ -223,14 +235,17 @@ def run(tiny: bool = False) -> Iterator[dict]:
             ]
             for case, draw in zip(cases, _fastest_draws(pool, cases), strict=True)
         ]
-    for case, pair in zip(cases, jobs, strict=True):
+    for case, pair, alone in zip(cases, jobs, floors, strict=True):
         ours, plain = (job.result() for job in pair)
         _check(case, ours, plain)
         if case.dtype == jnp.float32:
             continue
         size = f"{case.batch} x {case.beams} beams" if case.beams else f"batch {case.batch}"
-        for contender, program in ((jd.default_implementation(), ours), (PLAIN, plain)):
-            step_seconds = program.seconds() / case.steps
+        programs = {jd.default_implementation(): ours, PLAIN: plain}
+        if isinstance(case.model, Model):  # the trivial one would time only its launches
+            programs[ALONE] = alone
+        seconds = _step_seconds(case, list(programs.values())).tolist()
+        for (contender, program), step_seconds in zip(programs.items(), seconds, strict=True):
             yield {
                 "op": "beam search loop" if case.beams else "top-p loop",
                 "case": f"{case.name}, {size}",

@@ -1,7 +1,7 @@
 """Whole decoding loops as a careful user writes them in plain JAX: the baselines of `loops.py`.
 
-Both stop early once every row has ended, and call the model no more often than `generate` does.
-Neither records per-token log-probabilities, which `generate` does.
+`sample` and `beam_search` stop early once every row has ended, and call the model no more often
+than `generate` does. Neither records per-token log-probabilities, which `generate` does.
 """
 
 from collections.abc import Callable
@@ -14,6 +14,24 @@ from jax import Array, lax
 from benchmarks.plain_jax import beam_candidates, take
 
 StepFn = Callable[[Any, Array, Array], tuple[Any, Array]]
+
+
+def model_alone(
+    step_fn: StepFn, state: Any, logits: Array, *, beams: int, steps: int
+) -> tuple[Array, Any]:
+    """The floor: the same calls to the model, with no selection, reorder or test for the end."""
+
+    def next_tokens(logits: Array) -> Array:
+        # The barrier makes XLA compute every logit, though one is read.
+        return (lax.optimization_barrier(logits)[:, 0] > 0).astype(jnp.int32)
+
+    def body(t: Array, carry: Any) -> Any:
+        tokens, state = carry
+        state, logits = step_fn(state, tokens, t)
+        return next_tokens(logits), state
+
+    start = jax.tree.map(lambda x: jnp.repeat(x, beams, axis=0), (next_tokens(logits), state))
+    return lax.fori_loop(0, steps - 1, body, start)
 
 
 def sample(

@@ -41,8 +41,19 @@ def test_the_plain_sampler_ends_rows_as_ours_does(form):
     np.testing.assert_array_equal(jax.jit(plain)(*start(), jax.random.key(0))[0], ours.tokens)
 
 
-def test_the_benchmark_gives_both_contenders_for_each_case():
+def test_the_floor_runs_the_model_on_as_many_rows_and_steps_as_ours_does():
+    def counting(calls, tokens, step):
+        return calls + step + 1, TABLE[tokens]
+
+    calls, logits = np.zeros(8, np.int32), TABLE[:8]
+    ours = jd.generate(jd.BeamSearch(num_beams=3, max_new_tokens=STEPS), counting, calls, logits)
+    _, floor = plain_loops.model_alone(counting, calls, logits, beams=3, steps=STEPS)
+    np.testing.assert_array_equal(floor, ours.model_state, strict=True)
+
+
+def test_the_benchmark_gives_every_contender_for_each_case():
     rows = list(loops.run(tiny=True))
-    assert [row["contender"] for row in rows] == [jd.default_implementation(), "plain JAX"] * 3
+    pair = [jd.default_implementation(), "plain JAX"]
+    assert [row["contender"] for row in rows] == [*pair, "floor", *pair, *pair]
     assert {row["op"] for row in rows} == {"top-p loop", "beam search loop"}
     assert all(row[name] > 0 for row in rows for name in ("us", "tokens_per_s", "peak_bytes"))
