@@ -3,10 +3,10 @@
 `python -m benchmarks.constraints` also times the build of a trie of ten million sequences.
 """
 
+import functools
 import resource
-import statistics
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -35,32 +35,49 @@ SCHEMA = {
     },
 }
 SCHEMA_STEPS, GRAMMAR_STEPS, ITEM_LENGTH = 128, 32, 8
+_TIMED_RUNS = 9
 
 
-def _model(logits: jax.Array, tokens: jax.Array, step: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _model(state: Any, tokens: jax.Array, step: jax.Array) -> tuple[Any, jax.Array]:
+    """It reads its inputs, as any model does.
+
+    Otherwise XLA would drop the kernels that make them. An unconstrained step would then have too
+    few to be captured as a CUDA graph, and would be slower than a constrained one.
+    """
+    logits, total = state
     # The barrier stops XLA from hoisting work on unchanging logits out of the loop.
-    logits, _ = jax.lax.optimization_barrier((logits, tokens))
-    return logits, logits
+    logits, total = jax.lax.optimization_barrier((logits, total + tokens + step))
+    return (logits, total), logits
 
 
-def _step_us(strategy: Any, batch: int, calls: int) -> float:
-    """Queues `calls` generations at a time, so that the device does not wait for Python."""
+def _timer(strategy: Any, batch: int, calls: int) -> Callable[[], float]:
+    """Times a step. It queues `calls` generations, so that the device does not wait for Python."""
     logits = jax.random.normal(jax.random.key(0), (batch, WIDTH), jnp.bfloat16)
     strategy, key = jax.device_put(strategy), jax.random.key(1)
 
     @jax.jit
-    def decode(strategy: Any, logits: jax.Array, key: jax.Array) -> tuple[jax.Array, jax.Array]:
-        out = jd.generate(strategy, _model, logits, logits, key=key, state_axes=jd.Tiled(0))
-        return out.tokens, out.lengths
+    def decode(strategy: Any, logits: jax.Array, key: jax.Array) -> tuple[jax.Array, ...]:
+        state = logits, jnp.zeros(batch, jnp.int32)
+        out = jd.generate(strategy, _model, state, logits, key=key, state_axes=jd.Tiled(0))
+        return out.tokens, out.lengths, out.model_state[1]
 
     if not (np.asarray(decode(strategy, logits, key)[1]) == strategy.max_new_tokens).all():
         raise RuntimeError("a row ended early, which would flatter the figure")
-    seconds = []
-    for _ in range(5):
+
+    def step_us() -> float:
         start = time.perf_counter()
         jax.block_until_ready([decode(strategy, logits, key) for _ in range(calls)])
-        seconds.append(time.perf_counter() - start)
-    return statistics.median(seconds) / calls / strategy.max_new_tokens * 1e6
+        return (time.perf_counter() - start) / calls / strategy.max_new_tokens * 1e6
+
+    return step_us
+
+
+def _compare(case: str, strategies: dict[str, Any], batch: int, calls: int) -> Iterator[dict]:
+    """The strategies take turns, since they differ by less than the host's speed drifts."""
+    timers = [_timer(strategy, batch, calls) for strategy in strategies.values()]
+    times = np.median([[timer() for timer in timers] for _ in range(_TIMED_RUNS)], axis=0)
+    for name, us in zip(strategies, times.tolist(), strict=True):
+        yield {"op": "generate step", "case": f"{case}, V={WIDTH}", "contender": name, "us": us}
 
 
 def _items(count: int) -> np.ndarray:
@@ -71,20 +88,20 @@ def _items(count: int) -> np.ndarray:
 
 def run() -> Iterator[dict]:
     tokenizer = Tokenizer.load("EleutherAI/pythia-14m").backend
-    case = {"op": "generate step", "case": f"sampling, batch 32, V={WIDTH}"}
-    for name, constraint, steps, calls in (
-        ("no constraint", None, SCHEMA_STEPS, 4),
-        ("JsonSchema", JsonSchema(SCHEMA, tokenizer), SCHEMA_STEPS, 4),
-        ("Grammar", Grammar(SCHEMA, tokenizer), GRAMMAR_STEPS, 1),
-    ):
-        sampler = jd.Sampler(max_new_tokens=steps, constraint=constraint)
-        yield case | {"contender": name, "us": _step_us(sampler, 32, calls)}
+    # With top-k a row is read once and few tokens are hashed, whatever the mask allows. Without it,
+    # a mask would spare more hashes than it costs.
+    sampler, case = functools.partial(jd.Sampler, top_k=50), "top-k, batch 32"
+    schemas = {"no constraint": None, "JsonSchema": JsonSchema(SCHEMA, tokenizer)}
+    samplers = {n: sampler(max_new_tokens=SCHEMA_STEPS, constraint=c) for n, c in schemas.items()}
+    yield from _compare(case, samplers, batch=32, calls=4)
+    on_host = sampler(max_new_tokens=GRAMMAR_STEPS, constraint=Grammar(SCHEMA, tokenizer))
+    yield from _compare(case, {"Grammar": on_host}, batch=32, calls=1)
 
     # A run is as long as an item, so both figures include an eighth of the loop's set-up.
-    case = {"op": "generate step", "case": f"beam search, 2 x 70, V={WIDTH}"}
-    for name, trie in (("no constraint", None), ("Choices, 1M items", Choices(_items(10**6)))):
-        search = jd.BeamSearch(num_beams=70, max_new_tokens=ITEM_LENGTH, constraint=trie)
-        yield case | {"contender": name, "us": _step_us(search, 2, 32)}
+    search = functools.partial(jd.BeamSearch, num_beams=70, max_new_tokens=ITEM_LENGTH)
+    tries = {"no constraint": None, "Choices, 1M items": Choices(_items(10**6))}
+    searches = {name: search(constraint=trie) for name, trie in tries.items()}
+    yield from _compare("beam search, 2 x 70", searches, batch=2, calls=32)
 
 
 def build_trie() -> str:
