@@ -31,7 +31,7 @@ std::string Explain(cudaError_t status) {
     case cudaErrorCallRequiresNewerDriver:
       return message + ". The kernels were built with CUDA " +
              std::to_string(CUDART_VERSION / 1000) +
-             ": update the NVIDIA driver, rebuild with an older nvcc, or pass "
+             ": update the NVIDIA driver, rebuild with an nvcc that it supports, or pass "
              "implementation=\"xla\".";
     default:
       return message;

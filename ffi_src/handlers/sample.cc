@@ -6,9 +6,10 @@ namespace jaxdecode {
 namespace {
 
 FilterArgs FilterOf(const Call& call) {
-  return {LogitsOf(call), call.operand("temperature").rows<const float>(),
-          call.operand("top_p").rows<const float>(), call.operand("min_p").rows<const float>(),
-          call.operand("top_k").rows<const int32_t>()};
+  const auto words = [&](const char* name) { return call.operand(name).rows<const uint32_t>(); };
+  return {LogitsOf(call),
+          {words("temperature"), words("top_p"), words("min_p"), words("top_k"), words("key"),
+           words("counter")}};
 }
 
 cudaError_t FilterLogits(const Call& call) {
@@ -18,9 +19,8 @@ cudaError_t FilterLogits(const Call& call) {
 
 cudaError_t Sample(const Call& call) {
   const SampleArgs args{FilterOf(call),
-                        call.operand("key").rows<const uint32_t>(),
-                        call.operand("counter").rows<const uint32_t>(),
-                        call.attribute("fine") != 0,
+
+                        call.attribute("fine") ? 0 : ~0u,
                         call.result(0).rows<int32_t>().data,
                         call.result(1).rows<float>().data,
                         call.result(2).rows<float>().data,

@@ -48,6 +48,7 @@ struct Score {
 // A beam's keys hold the token as their id, and an entry's hold parent * width + token.
 template <typename T>
 __global__ void __launch_bounds__(kThreads, kBlocksPerSm) ListKernel(const Round args) {
+  ReleaseNextKernel();
   const uint32_t entry = team::Index() / args.beams, beam = team::Index() % args.beams;
   const uint32_t width = args.logits.width, offset = beam * width;
   Key* list = args.lists(entry) + beam * args.listed;
@@ -56,19 +57,18 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm) ListKernel(const Round
     for (uint32_t i = from + threadIdx.x; i < args.listed; i += kThreads) list[i] = 0;
   };
 
+  if (args.second && list[args.listed - 1] <= args.state(entry).bound) return;
+  Scan<T> pass(ViewOf<T>(args.logits, entry, beam));
   const float rate = args.diversity_rate.value_or(entry, 0.0f);
   Score score{args.running(entry, beam), __fmul_rn(rate, beam), {0, 0}};
   if (!isfinite(score.running) || !isfinite(rate)) return pad_list(0);
-  if (args.second && list[args.listed - 1] <= args.state(entry).bound) return;
 
-  const RowView view = ViewOf<T>(args.logits, entry, beam);
   float unmasked = -INFINITY;
-  const MaxKey best =
-      Scan<T>(view).Run([&](Stage stage, const Group& x, float largest, Normaliser& sum) {
-        if (stage != Stage::kBiased) return;
-        unmasked = MaxOrNan(unmasked, largest);
-        if (args.normalize) sum.Add(x, largest, kLog2E);
-      });
+  const MaxKey best = pass.Run([&](Stage stage, const Group& x, float largest, Normaliser& sum) {
+    if (stage != Stage::kBiased) return;
+    unmasked = MaxOrNan(unmasked, largest);
+    if (args.normalize) sum.Add(x, largest, kLog2E);
+  });
   const auto tops = team::Reduce(Both<MaxKey, MaxKey>{best, {HighestKey(unmasked)}});
   unmasked = ValueOf(tops.second.key);
   if (args.normalize ? !isfinite(unmasked) : isnan(unmasked)) return pad_list(0);
@@ -128,6 +128,7 @@ template <typename T>
 __global__ void __launch_bounds__(kThreads, kBlocksPerSm) MergeKernel(const Round args) {
   const uint32_t entry = team::Index(), width = args.logits.width;
   MergeState& state = args.state(entry);
+  AwaitPreviousKernel();
   const uint32_t extra = args.second ? state.extra : 0;
   if (args.second && extra == 0) return;
 
@@ -141,7 +142,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm) MergeKernel(const Roun
     for (uint32_t beam = threadIdx.x; beam < args.beams; beam += kThreads) {
       best.Merge({source.keys[beam * args.listed]});
     }
-    range.hi = team::BlockReduce(best).key;
+    range.hi = team::Reduce(best, /*alone=*/true).key;
   }
 
   const auto write = [&](uint32_t rank, float score, uint32_t parent, uint32_t token) {
@@ -174,7 +175,8 @@ cudaError_t LaunchRound(const Round& round, int64_t entries, cudaStream_t stream
                                          {UsefulBlocks(round.logits.width)}, stream, round);
   if (status != cudaSuccess) return status;
   const int64_t blocks = CeilDiv<int64_t>(round.beams * round.listed, kMergedKeysPerBlock);
-  return LaunchTeams(MergeKernel<T>, sizeof(Shared), entries, {blocks}, stream, round);
+  return LaunchTeams(MergeKernel<T>, sizeof(Shared), entries, {blocks, false, /*awaits=*/true},
+                     stream, round);
 }
 
 }  // namespace

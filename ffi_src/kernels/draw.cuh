@@ -5,52 +5,59 @@
 // therefore needs no logarithm unless its tail is small enough to win, and no hash if no tail is.
 #pragma once
 
-#include "kernels/selection/row.cuh"
+#include "kernels/selection/tokens.cuh"
 
 namespace jaxdecode::selection {
 
-JD_INLINE uint2 Threefry(uint2 key, uint2 x) {
+// Hashes side by side, since each is one long chain.
+template <int kCount>
+JD_INLINE void Threefry(uint2 key, uint2 (&xs)[kCount]) {
   constexpr int kRotations[2][4] = {{13, 15, 26, 6}, {17, 29, 16, 24}};
   const uint32_t keys[3] = {key.x, key.y, key.x ^ key.y ^ 0x1bd11bdau};
-  // The shifts and XORs fill the integer unit by themselves.
-  const auto add = [one = HiddenOne()](uint32_t a, uint32_t b) { return a * one + b; };
-  x = {add(x.x, keys[0]), add(x.y, keys[1])};
+  for (uint2& x : xs) x = {x.x + keys[0], x.y + keys[1]};
 #pragma unroll
   for (int group = 1; group <= 5; ++group) {
 #pragma unroll
     for (int round = 0; round < 4; ++round) {
-      x.x = add(x.y, x.x);
-      x.y = __funnelshift_l(x.y, x.y, kRotations[(group - 1) % 2][round]) ^ x.x;
+      for (uint2& x : xs) {
+        x.x += x.y;
+        x.y = __funnelshift_l(x.y, x.y, kRotations[(group - 1) % 2][round]) ^ x.x;
+      }
     }
-    x = {add(x.x, keys[group % 3]), add(x.y, keys[(group + 1) % 3] + group)};
+    const uint2 injected{keys[group % 3], keys[(group + 1) % 3] + group};
+    for (uint2& x : xs) x = {x.x + injected.x, x.y + injected.y};
   }
-  return x;
 }
 
 struct Noise {
   uint2 key;
   unsigned long long counter;
-  bool fine;
+  uint32_t coarse;  // as in SampleArgs
 
-  JD_INLINE float SmallestTail() const { return fine ? 0x1p-65f : 0x1p-23f; }
+  JD_INLINE float SmallestTail() const { return coarse ? 0x1p-23f : 0x1p-65f; }
 
-  JD_INLINE uint2 Hash(uint32_t id) const {
-    const Word index = counter + id;
-    return Threefry(key, {static_cast<uint32_t>(index >> 32), static_cast<uint32_t>(index)});
+  template <int kCount>
+  JD_INLINE void Hash(const uint32_t (&ids)[kCount], uint2 (&hashes)[kCount]) const {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const Word index = counter + ids[i];
+      hashes[i] = {static_cast<uint32_t>(index >> 32), static_cast<uint32_t>(index)};
+    }
+    Threefry(key, hashes);
   }
 
   // The tail's first 32 bits, or a little less.
-  JD_INLINE uint32_t Leading(uint2 hash) const { return hash.x ^ (~hash.y & (fine ? 0 : ~0u)); }
+  JD_INLINE uint32_t Leading(uint2 hash) const { return hash.x ^ (~hash.y & coarse); }
 
   template <int kCount>
   JD_INLINE void Tails(const uint32_t (&ids)[kCount], float (&tails)[kCount]) const {
     uint2 hashes[kCount];
+    Hash(ids, hashes);
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      hashes[i] = Hash(ids[i]);
       tails[i] = 2 - __uint_as_float((hashes[i].x ^ hashes[i].y) >> 9 | 0x3f800000u);
     }
-    if (!fine) return;
+    if (coarse) return;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       const float low = (__uint2float_rn(hashes[i].y) + 0.5f) * 0x1p-32f;
@@ -59,102 +66,107 @@ struct Noise {
   }
 
   JD_INLINE float Gumbel(float tail) const {
-    return -logf(fine ? -log1pf(-tail) : -logf(fmaxf(1 - tail, FLT_MIN)));
+    return -logf(coarse ? -logf(fmaxf(1 - tail, FLT_MIN)) : -log1pf(-tail));
   }
 };
 
-// One thread's share of a draw.
+// One thread's share of a draw. The lanes of a warp offer together, and tell each other the score
+// to beat.
 class Draw {
  public:
   JD_INLINE Draw(const Noise& noise, const Masses& masses, float temperature)
       : noise_(noise), masses_(masses), temperature_(temperature) {
     top_score_ = masses.top() / temperature;
-    // The slack covers every rounding. Where scores are too large for that, nothing is skipped.
-    slack_ = fabsf(top_score_) < 0x1p19f ? 1e-3f + fabsf(top_score_) * 0x1p-20f : INFINITY;
+    Restart();
   }
 
-  // The best score so far, with its token.
+  // The best score that this thread has found, with its token, and that token's value.
   JD_INLINE MaxKey best() const { return best_; }
+  JD_INLINE float best_value() const { return best_value_; }
+
+  // The row's best token is always kept, and scores this at least.
+  JD_INLINE void Restart() { best_ = {}, reach_ = Reach(top_score_ + kLowestNoise); }
 
   // From here on, skips tokens that cannot reach `score`.
-  JD_INLINE void Demand(float score) {
-    reach_ = slack_ < 1 ? fminf(reach_, Exp2((top_score_ - score + slack_) * kLog2E)) : INFINITY;
-  }
-
-  // Takes a kept token's score.
-  JD_INLINE void Take(MaxKey scored) { best_.Merge(scored), Demand(ValueOf(scored.key)); }
+  JD_INLINE void Demand(float score) { reach_ = fminf(reach_, Reach(score)); }
 
   // A score that the winner among tokens of this mass reaches in all but one draw of 1600.
   JD_INLINE float LikelyScore(Weight mass) const {
     return top_score_ + __logf(masses_.ToRatio(mass)) - 2;
   }
 
-  // No token below this value can reach what is demanded.
-  JD_INLINE float Hopeless() const { return masses_.ValueAt(noise_.SmallestTail() / reach_); }
-
-  JD_INLINE void Offer(uint32_t id, float value) {
-    float tail[1];
-    noise_.Tails({id}, tail);
-    Score(id, value, tail[0]);
+  // No token below this value can reach `score`.
+  JD_INLINE float Hopeless(float score) const {
+    return masses_.ValueAt(noise_.SmallestTail() / Reach(score));
   }
 
-  // Of a group's `hits`, those whose noise would be enough for the group's best value. This is
-  // where a wide draw spends its time: it loads nothing, and keeps several hashes in flight.
-  template <int kRun>
-  JD_INLINE uint32_t Sieve(uint32_t tile, uint32_t hits, float top) const {
-    const float winning_tail = masses_.Ratio(top) * reach_;
-    if (!(winning_tail < 1.0f / kGroup)) return hits;
-    const uint32_t limit = __float2uint_rn(winning_tail * 0x1p32f) + 512;
-    uint32_t passed = 0;
+  // Offers the tokens that `wanted` has a bit for.
+  template <int kCount>
+  JD_INLINE void Offer(const uint32_t (&ids)[kCount], const float (&values)[kCount],
+                       uint32_t wanted) {
+    float tails[kCount];
+    noise_.Tails(ids, tails);
 #pragma unroll 1
-    for (uint32_t left = hits; left;) {
+    while (true) {
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        const uint32_t element = TakeBit(left);
-        const uint2 hash = noise_.Hash(TokenId<kRun>(tile, element));
-        if (noise_.Leading(hash) <= limit) passed |= 1u << element;
+      for (int i = 0; i < kCount; ++i) {
+        if (tails[i] > WinningTail(values[i])) wanted &= ~(1 << i);
       }
+      if (!__any_sync(kAllLanes, wanted)) return;
+      const int i = __ffs(wanted) - 1;
+      const float value = Pick(values, i);
+      const Key key = MakeKey(value / temperature_ + noise_.Gumbel(Pick(tails, i)), Pick(ids, i));
+      if (wanted && key > best_.key) best_ = {key}, best_value_ = value;
+      wanted &= wanted - 1;
+      Demand(FromOrder(__reduce_max_sync(kAllLanes, static_cast<uint32_t>(best_.key >> 32))));
+      if (kCount == 1) return;
     }
-    return passed & hits;
   }
 
-  // Offers those of a batch that rank no lower than `last`.
-  JD_INLINE void Offer(const Batch& batch, Key last) {
-    float tails[kBatch];
-    noise_.Tails(batch.ids, tails);
-    uint32_t contenders = 0;
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      if (!(tails[i] > masses_.Ratio(batch.values[i]) * reach_)) contenders |= 1 << i;
-    }
+  // Whether any token of the lane's group has noise enough for the group's best value. Where most
+  // tokens need a hash this is the cheapest way: it hashes them all, and loads nothing.
+  template <int kRun>
+  JD_INLINE bool MayWin(uint32_t tile, float top) const {
+    uint32_t least = ~0u;
 #pragma unroll 1
-    for (; contenders; contenders &= contenders - 1) {
-      const int i = __ffs(contenders) - 1;
-      const uint32_t id = Pick(batch.ids, i);
-      const float value = Pick(batch.values, i);
-      if (batch.real(i) && MakeKey(value, id) >= last) Score(id, value, Pick(tails, i));
+    for (int element = 0; element < kGroup; element += kBatch) {
+      uint32_t ids[kBatch];
+      uint2 hashes[kBatch];
+      for (int i = 0; i < kBatch; ++i) ids[i] = TokenId<kRun>(tile, element) + Offset<kRun>(i);
+      noise_.Hash(ids, hashes);
+      for (const uint2 hash : hashes) least = min(least, noise_.Leading(hash));
     }
+    // The margins cover the roundings of a tail.
+    return !(least * 0x1.ffcp-33f > WinningTail(top) + 0x1p-22f);
   }
 
  private:
+  static constexpr float kLowestNoise = -4.5f;  // -log(-log(FLT_MIN)) is -4.47
+
   // A plain index would move the array out of registers.
-  template <typename T>
-  JD_INLINE static T Pick(const T (&values)[kBatch], int index) {
+  template <typename T, int kCount>
+  JD_INLINE static T Pick(const T (&values)[kCount], int index) {
     T value = values[0];
 #pragma unroll
-    for (int i = 1; i < kBatch; ++i) value = i == index ? values[i] : value;
+    for (int i = 1; i < kCount; ++i) value = i == index ? values[i] : value;
     return value;
   }
 
-  JD_INLINE void Score(uint32_t id, float value, float tail) {
-    Take({MakeKey(value / temperature_ + noise_.Gumbel(tail), id)});
+  JD_INLINE float WinningTail(float value) const { return masses_.Ratio(value) * reach_; }
+
+  // The largest tail with which the row's best token would reach `score`. The slack covers every
+  // rounding. Where scores are too large for that, nothing is skipped.
+  JD_INLINE float Reach(float score) const {
+    const float slack = 1e-3f + fabsf(top_score_) * 0x1p-20f;
+    return fabsf(top_score_) < 0x1p19f ? Exp2((top_score_ - score + slack) * kLog2E) : INFINITY;
   }
 
   Noise noise_;
   Masses masses_;
-  float temperature_, top_score_, slack_;
-  float reach_ = INFINITY;  // the largest tail with which the row's best token would be enough
+  float temperature_, top_score_;
+  float reach_;  // of the score to beat
   MaxKey best_;
+  float best_value_ = 0;
 };
 
 }  // namespace jaxdecode::selection

@@ -1,155 +1,155 @@
 // Which tokens of a row top-k, top-p and min-p keep.
 //
 // A small k needs one list of the best tokens, in which top-p and min-p are settled too. Otherwise
-// the cuts are searched for one after the other, by count and then by mass.
+// the cuts are searched for one after the other, by count and then by mass. Of a large nucleus only
+// the tokens near the cut are listed, and the rest go to the draw as they are weighed.
 #pragma once
 
-#include "kernels/sample.h"
 #include "kernels/selection/search.cuh"
+#include "kernels/settings.cuh"
 
 namespace jaxdecode::selection {
 
-struct Settings {
-  float temperature, top_p, min_p;
-  uint32_t top_k;  // 0 is off
-
-  JD_INLINE Settings(const FilterArgs& args, uint32_t row) {
-    temperature = *args.temperature[row];
-    if (temperature > kMaxTemperature) temperature = kMaxTemperature;
-    top_p = args.top_p.value_or(row, 1.0f), min_p = args.min_p.value_or(row, 0.0f);
-    const int32_t k = args.top_k.value_or(row, 0);
-    top_k = k > 0 && k < args.logits.width ? k : 0;
-  }
-
-  JD_INLINE bool Valid(float top) const {
-    return IsValid(top, temperature) && !isnan(top_p) && min_p >= 0 && min_p <= 1;
-  }
-  JD_INLINE bool Greedy(float top) const { return top_p <= 0 || IsGreedy(top, temperature); }
-  JD_INLINE bool KeepsAll() const { return top_k == 0 && top_p >= 1 && min_p <= 0; }
-  // Whether Filter will ask for the row's total mass.
-  JD_INLINE bool NeedsTotal() const {
-    return top_k == 0 && top_p > 0 && top_p < 1 && temperature != 0;
-  }
-
-  JD_INLINE Key MinPFloor(float top) const {
-    if (min_p <= 0) return 0;
-    return LowestKey(min_p == 1 ? top : __fadd_ru(top, temperature * logf(min_p)));
-  }
-
-  // A token is kept if the mass ahead of it is less than this.
-  JD_INLINE Weight Target(Weight total) const {
-    if (top_p >= 1) return ~Weight{0};
-    return __double2ull_ru(static_cast<double>(top_p) * static_cast<double>(total));
-  }
-};
-
-// The tokens that a row keeps.
+// The tokens that a row keeps: all down to `last`, and then those that the first block holds, each
+// thread from `first` to `end`.
 struct Kept {
-  // Either the first block holds them, each thread those from `first` to `end`...
+  Key last = ~Key{0};
+  // Whether there is a list. If so, the tokens down to `last` have been offered to the draw.
   bool listed = false;
+  Weight ahead = 0;  // the mass of those that were
   const Key* keys = nullptr;
   uint32_t first = 0, end = 0;
-  // ...or the whole team knows the last of them, and their mass unless that is zero.
-  Key last = 0;
-  Weight mass = 0;
+  Sum own;  // the mass of the thread's own part of the list
 };
 
 namespace detail {
 
-// The k-th best key, and the mass down to it.
+// The k-th best key, and if asked the mass down to it.
 template <typename T>
-JD_RARE Both<MaxKey, Sum> CutByCount(uint32_t k, Masses masses) {
+JD_RARE Both<MaxKey, Sum> CutByCount(uint32_t k, Masses masses, bool weigh) {
   Range kept = AllowedUpTo(masses.top());
   if (const Bracket bracket = FindByCount(Tokens<T>{}, kept, k, kListCapacity); bracket.inside) {
-    const uint32_t count = GatherRarely(Tokens<T>{}, bracket.range);
+    const uint32_t count = Gather(Tokens<T>{}, bracket.range);
     const MaxKey cut{team::Leads() ? SortGathered(count)[k - bracket.ahead - 1] : 0};
     kept.lo = team::Reduce(cut).key;
   }
+  if (!weigh) return {{kept.lo}, {}};
   Sum mass;
   Tokens<T>{}.Visit(kept, [&](Key, float value) { mass.weight += masses(value); });
   return {{kept.lo}, team::Reduce(mass)};
 }
 
-// A block's: applies top-p and min-p to sorted keys with mass `ahead` before them. A `total` of
-// zero means that they are all that top-k kept. The mass returned is the thread's own share.
-JD_INLINE Kept KeepListed(const Key* keys, uint32_t count, Weight ahead, Weight total,
-                          const Settings& settings, const Masses& masses) {
+// A block's: applies top-p and min-p to the sorted `kept.keys`. A `total` of zero means that they
+// are all that top-k kept.
+JD_INLINE void KeepListed(Kept& kept, uint32_t count, Weight total, const Settings& settings,
+                          const Masses& masses) {
   const uint32_t each = CeilDiv<uint32_t>(count, kThreads);
-  Kept kept{true, keys, threadIdx.x * each, threadIdx.x * each};
+  kept.first = kept.end = threadIdx.x * each;
   const uint32_t end = min(kept.first + each, count);
+  const Key floor = settings.MinPFloor(masses.top());
   Weight mine = 0, listed;
 #pragma unroll 1
-  for (uint32_t i = kept.first; i < end; ++i) mine += masses(ValueOf(keys[i]));
-  ahead += team::BlockExclusiveSum(mine, &listed);
+  for (uint32_t i = kept.first; i < end; ++i) mine += masses(ValueOf(kept.keys[i]));
+  const Weight ahead = kept.ahead + team::BlockExclusiveSum(mine, &listed);
   const Weight target = settings.Target(total ? total : listed);
-  const Key floor = settings.MinPFloor(masses.top());
 #pragma unroll 1
-  for (; kept.end < end && ahead + kept.mass < target && keys[kept.end] >= floor; ++kept.end) {
-    kept.mass += masses(ValueOf(keys[kept.end]));
+  for (; kept.end < end && ahead + kept.own.weight < target; ++kept.end) {
+    if (kept.keys[kept.end] < floor) break;
+    kept.own.weight += masses(ValueOf(kept.keys[kept.end]));
   }
-  return kept;
 }
 
-// Lists the tokens of `range` that lie near where the mass reaches top-p's share of `total`, and
-// adds up those ahead. A small nucleus is listed whole. `range` becomes what was listed.
-template <typename T>
-JD_INLINE Gathered GatherNucleus(Range& range, Weight total, const Settings& settings,
-                                 const Masses& masses) {
+struct Split {
+  Range near;
+  uint32_t count;         // of the tokens in `near`, which are listed if they fit
+  Weight ahead, through;  // the mass above `near`, and down to its end
+};
+
+// Lists the tokens in `near`, and starts the draw afresh with those above it.
+template <typename T, typename Drawer>
+JD_INLINE Split SplitAt(Range near, const Masses& masses, Drawer& draw) {
+  const List list;
+  Both<Sum, Sum> sums;
+  draw.Restart();
+  Tokens<T>{}.VisitBatches({near.lo, HighestKey(masses.top())}, [&](const auto& batch) {
+    uint32_t ahead = 0, through = 0;
+#pragma unroll
+    for (int i = 0; i < batch.kSize; ++i) {
+      const bool counts = batch.real(i) & (batch.key(i) >= near.lo), above = batch.key(i) > near.hi;
+      const Weight mass = masses(counts ? batch.values[i] : -INFINITY);
+      sums.first.weight += above ? mass : 0, sums.second.weight += mass;
+      ahead |= above << i, through |= counts << i;
+    }
+    list.Add(batch, through & ~ahead);
+    if (__any_sync(kAllLanes, ahead)) draw.Offer(batch.ids, batch.values, ahead);
+  });
+  const uint32_t count = list.Close(sums);
+  return {near, count, sums.first.weight, sums.second.weight};
+}
+
+// Splits `range` near where the mass reaches top-p's share of `total`. Each way to find that place
+// costs more than the one before, and is tried if that fails.
+template <typename T, typename Drawer>
+JD_INLINE Split SplitNucleus(Range range, Weight total, const Settings& settings,
+                             const Masses& masses, Drawer& draw) {
+  enum { kGuess, kRough, kExact };
   const Tokens<T> tokens{};
-  // Tokens lighter than this cannot add up to the share that top-p drops.
-  const float light = __fdividef((1 - settings.top_p) * masses.ToRatio(total), tokens.size());
-  range.lo = max(range.lo, LowestKey(masses.ValueAt(light * 0.99f)));
-  const Range near = NarrowRoughly(tokens, masses, range, settings.top_p, total);
-
-  const bool small = total / kSmallNucleus <= masses(ValueOf(near.lo));
-  range = {near.lo, small ? range.hi : near.hi};
-  const Gathered gathered = Gather(tokens, range, masses);
-  if (gathered.count <= kListCapacity) return gathered;
-
-  const Bracket exact = FindByMass(tokens, range, settings.Target(total) - gathered.ahead, masses);
-  // If even all of them fall short of the target, all are ahead of an empty list.
-  range = exact.inside ? exact.range : Range{range.lo, range.lo - 1};
-  return {exact.inside ? GatherRarely(tokens, range) : 0, gathered.ahead + exact.ahead};
+  const Weight target = settings.Target(total);
+  const float dropped = (1 - settings.top_p) * masses.ToRatio(total);
+#pragma unroll 1
+  for (int way = settings.NeedsTotal() ? kGuess : kRough;; ++way) {
+    Range near;
+    if (way == kGuess) {
+      near = GuessByMass(masses, dropped);
+      if (near.hi == 0) continue;
+      near = {max(near.lo, range.lo), max(near.hi, range.lo - 1)};
+    } else if (way == kRough) {
+      // Tokens lighter than this cannot add up to what top-p drops.
+      const float light = __fdividef(dropped, tokens.size());
+      range.lo = max(range.lo, LowestKey(masses.ValueAt(light * 0.99f)));
+      const Rough rough = NarrowRoughly<T>(masses, range, settings.top_p, total);
+      near = rough.range, range.lo = near.lo;
+      if (rough.crowded) continue;
+    } else {
+      const Bracket exact = FindByMass(tokens, range, target, masses);
+      // If even all of them fall short of the target, all are ahead of an empty list.
+      near = exact.inside ? exact.range : Range{range.lo, range.lo - 1};
+    }
+    const Split split = SplitAt<T>(near, masses, draw);
+    const bool holds = split.ahead < target && (split.through >= target || near.lo == range.lo);
+    if (way == kExact || (holds && split.count <= kListCapacity)) return split;
+  }
 }
 
 }  // namespace detail
 
-template <typename T>
-JD_INLINE Kept Filter(const Settings& settings, const Masses& masses) {
+// `draw` has Restart and Offer, as Draw does.
+template <typename T, typename Drawer>
+JD_INLINE Kept Filter(const Settings& settings, const Masses& masses, Drawer& draw) {
   Range range = AllowedUpTo(masses.top());
   const uint32_t k = settings.top_k;
-  const Key* keys = nullptr;
-  Gathered list{};
+  Kept kept;
+  uint32_t count;
   Weight total = 0;
   if (k != 0 && k <= kMaxListed) {
-    const auto remember = [&](const Key* best, uint32_t, uint32_t) { keys = best; };
-    list.count = ForBest(Tokens<T>{}, k, range, remember);
+    const auto remember = [&](const Key* best, uint32_t, uint32_t) { kept.keys = best; };
+    count = ForBest(Tokens<T>{}, k, range, remember);
   } else {
     if (k != 0) {
-      const auto cut = detail::CutByCount<T>(k, masses);
+      const auto cut = detail::CutByCount<T>(k, masses, settings.top_p < 1);
       range.lo = cut.first.key, total = cut.second.weight;
     } else if (settings.top_p < 1) {
       total = TotalMass(masses);
     }
-    const Key floor = settings.MinPFloor(masses.top());
-    if (settings.top_p >= 1) {
-      return {false, nullptr, 0, 0, max(range.lo, floor), floor > range.lo ? 0 : total};
-    }
-    range.lo = max(range.lo, floor);
-    list = detail::GatherNucleus<T>(range, total, settings, masses);
-    if (team::Leads()) keys = SortGathered(list.count);
+    range.lo = max(range.lo, settings.MinPFloor(masses.top()));
+    if (settings.top_p >= 1) return {range.lo};
+    const detail::Split split = detail::SplitNucleus<T>(range, total, settings, masses, draw);
+    kept.last = split.near.hi + 1, kept.ahead = split.ahead, count = split.count;
+    if (team::Leads()) kept.keys = SortGathered(count);
   }
-
-  Kept kept{true};
-  if (team::Leads()) {
-    kept = detail::KeepListed(keys, list.count, list.ahead, total, settings, masses);
-  }
-  if (list.ahead == 0) return kept;
-
-  // The highest complement is the lowest key.
-  const MaxKey last{~(kept.first < kept.end ? keys[kept.end - 1] : range.hi + 1)};
-  const auto all = team::Reduce(Both<MaxKey, Sum>{last, {kept.mass}});
-  return {false, nullptr, 0, 0, ~all.first.key, list.ahead + all.second.weight};
+  kept.listed = true;
+  if (team::Leads()) detail::KeepListed(kept, count, total, settings, masses);
+  return kept;
 }
 
 }  // namespace jaxdecode::selection

@@ -6,17 +6,24 @@ namespace {
 
 using namespace selection;
 
+struct NoDraw {
+  JD_INLINE void Restart() {}
+  template <typename... Tokens>
+  JD_INLINE void Offer(const Tokens&...) {}
+};
+
 template <typename T>
 __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     FilterLogitsKernel(const FilterLogitsArgs args) {
   const uint32_t index = team::Index();
   Scan<T> pass(ViewOf<T>(args.filter.logits, index));
-  const Settings settings(args.filter, index);
+  const Settings settings(LoadNumbers(args.filter, index), args.filter.logits.width);
 
   const float rate = RateOf(settings.temperature);
+  const bool summed = settings.NeedsTotal();
   const MaxKey best =
       team::Reduce(pass.Run([&](Stage stage, const Group& x, float largest, Normaliser& sum) {
-        if (stage == Stage::kMasked && settings.NeedsTotal()) sum.Add(x, largest, rate);
+        if (stage == Stage::kMasked && summed) sum.Add(x, largest, rate);
       }));
   const float top = ValueOf(best.key);
 
@@ -27,8 +34,10 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     cut = MakeKey(top, BestId<T>(best));
   } else if (valid) {
     const Masses masses(top, rate, ScannedRow().width);
-    const Kept kept = Filter<T>(settings, masses);
-    const MaxKey complement{kept.first < kept.end ? ~kept.keys[kept.end - 1] : 0};
+    NoDraw none;
+    const Kept kept = Filter<T>(settings, masses, none);
+    // The highest complement is the lowest key.
+    const MaxKey complement{~(kept.first < kept.end ? kept.keys[kept.end - 1] : kept.last)};
     cut = kept.listed ? ~team::Reduce(complement).key : kept.last;
     divisor = settings.temperature;
   }

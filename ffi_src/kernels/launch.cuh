@@ -19,16 +19,24 @@ struct LaunchShape {
   dim3 block;
   size_t shared_bytes = 0;
   unsigned cluster = 1;  // blocks along y
+  bool early = false;    // whether it may start before the kernel before it ends
 };
 
 // Calls `use` with the runtime's description of a launch.
 template <typename Use>
 cudaError_t WithConfig(const LaunchShape& shape, cudaStream_t stream, Use use) {
-  cudaLaunchAttribute cluster{};
-  cluster.id = cudaLaunchAttributeClusterDimension;
-  cluster.val.clusterDim = {1, shape.cluster, 1};
-  return use(cudaLaunchConfig_t{shape.grid, shape.block, shape.shared_bytes, stream, &cluster,
-                                shape.cluster > 1 ? 1u : 0u});
+  cudaLaunchAttribute attributes[2] = {};
+  unsigned count = 0;
+  if (shape.cluster > 1) {
+    attributes[count].id = cudaLaunchAttributeClusterDimension;
+    attributes[count++].val.clusterDim = {1, shape.cluster, 1};
+  }
+  if (shape.early) {
+    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  return use(
+      cudaLaunchConfig_t{shape.grid, shape.block, shape.shared_bytes, stream, attributes, count});
 }
 
 template <typename... Params, typename... Args>

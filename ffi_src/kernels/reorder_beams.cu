@@ -17,7 +17,7 @@ namespace {
 constexpr int kMaxBlock = 512;
 constexpr int kHeld = 8;              // units that a thread holds
 constexpr int kLeavesPerLaunch = 48;  // what fits in 4 KB of parameters
-constexpr int kBlocksPerMultiprocessor = 16;
+constexpr int kBlocksPerMultiprocessor = 8;
 
 struct Leaves {
   ReorderLeaf leaf[kLeavesPerLaunch];

@@ -7,67 +7,92 @@ namespace {
 
 using namespace selection;
 
-JD_INLINE Noise NoiseOf(const SampleArgs& args, uint32_t row) {
-  const uint32_t* key = args.key[row];
-  Noise noise{{key[0], key[1]}, 0, args.fine};
-  if (args.counter) noise.counter = Key{args.counter[row][0]} << 32 | args.counter[row][1];
-  return noise;
-}
-
 using Drawn = Both<MaxKey, Sum>;  // the best score with its token, and the mass drawn from
 
-// The first block's.
-JD_INLINE Drawn DrawFromList(const Kept& kept, Draw draw) {
+// `alone` says that nothing lies ahead of the list, and only the first block is still here.
+JD_INLINE Drawn DrawFromList(const Kept& kept, bool alone, Draw& draw) {
 #pragma unroll 1
-  for (uint32_t i = kept.first; i < kept.end; ++i) {
-    draw.Offer(IdOf(kept.keys[i]), ValueOf(kept.keys[i]));
+  for (uint32_t i = kept.first; __any_sync(kAllLanes, i < kept.end); ++i) {
+    const Key key = i < kept.end ? kept.keys[i] : 0;
+    draw.Offer<1>({IdOf(key)}, {ValueOf(key)}, i < kept.end);
   }
-  return team::BlockReduce(Drawn{draw.best(), {kept.mass}});
+  Drawn drawn = team::Reduce(Drawn{draw.best(), kept.own}, alone);
+  drawn.second.weight += kept.ahead;
+  return drawn;
 }
 
-// Offers the kept tokens of a range of values. Their mass is added up unless it is known.
+// A bit for each of this thread's slots in which no token can win. Only tiles that are dense with
+// tokens from `floor` up are tried.
 template <typename T>
-JD_INLINE Drawn OfferRange(Range range, const Kept& kept, const Masses& masses, Draw& draw) {
-  const Tokens<T> tokens{};
-  Sum mass;
-  tokens.VisitGroups(range, Ignore{}, [&](uint32_t tile, uint32_t hits, float top) {
-    if (kept.mass) hits = draw.Sieve<Tokens<T>::kRun>(tile, hits, top);
-    tokens.ForBatches(tile, hits, [&](const Batch& batch) {
-      draw.Offer(batch, kept.last);
-      if (kept.mass) return;
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) mass.weight += batch.real(i) ? masses(batch.values[i]) : 0;
-    });
+JD_INLINE uint32_t Sieve(Key floor, const Draw& draw) {
+  constexpr int kRun = Tokens<T>::kRun;
+  const Reader<T> reader(ScannedRow());
+  const selection::detail::Units units(ScannedRow());
+  const auto sample = [&](int slot) {
+    const uint32_t tile = min(units.FirstTile(slot), units.tiles - 1);
+    return reader.Biased(min(TokenId<kRun>(tile, 0), ScannedRow().width - 1));
+  };
+  uint32_t dense = 0, losers = 0;
+  units.ForSummaries(GetShared().row.maxima, [&](int slot, float top, bool real) {
+    const bool needed = real & (fminf(sample(slot), top) >= ValueOf(floor));
+    dense |= (__popc(__ballot_sync(kAllLanes, needed)) >= kDenseSamples) << slot;
   });
-  return team::Reduce(Drawn{draw.best(), mass});
+#pragma unroll 1
+  for (; dense; dense &= dense - 1) {
+    const int slot = __ffs(dense) - 1;
+    const float top = GetShared().row.maxima[units.Summary(slot)];
+    bool may_win = false;
+    units.ForTiles(slot, [&](uint32_t tile, bool) { may_win |= draw.MayWin<kRun>(tile, top); });
+    losers |= !may_win << slot;
+  }
+  return losers;
 }
 
-// A score to beat rules out most tokens unseen. A peaked row gets one from its likeliest tokens,
-// which go first. A flat row guesses one from its mass, and is drawn again if no token reaches it.
+// Draws from the tokens down to `last`, and weighs them on the way.
+// Given their `mass`, they are the whole row, and a score to beat rules out most of them unseen. A
+// peaked row gets one from its likeliest tokens, which go first. Otherwise one is guessed from the
+// mass, and the row is drawn again if no token reaches it.
 template <typename T>
-JD_INLINE Drawn DrawFromRow(const Kept& kept, const Masses& masses, const Draw& fresh) {
-  const Range all{kept.last, HighestKey(masses.top())};
+JD_INLINE Drawn DrawFromRow(Key last, Weight mass, const Masses& masses, Draw& draw) {
+  const Range all{last, HighestKey(masses.top())};
+  const auto floor_for = [&](float score) { return max(last, LowestKey(draw.Hopeless(score))); };
+  const bool flat = masses.ToRatio(mass) > kFlatMass;
+  const bool few = ScannedRow().width <= kFewTokens * kLanes * team::Warps();
   Range range = all;
-  Draw draw = fresh;
-  float guess = -INFINITY;
-  if (masses.ToRatio(kept.mass) > kFlatMass) {
-    draw.Demand(guess = draw.LikelyScore(kept.mass));
-    range.lo = max(all.lo, LowestKey(draw.Hopeless()));
-  } else if (kept.mass) {
-    range.lo = max(all.lo, LowestKey(masses.ValueAt(expf(-kDrawHead))));
+  float demanded = -INFINITY;
+  if (mass && (flat || few)) {
+    demanded = draw.LikelyScore(mass), range.lo = floor_for(demanded);
+  } else if (mass) {
+    range.lo = max(last, LowestKey(masses.ValueAt(expf(-kDrawHead))));
   }
 #pragma unroll 1
   while (true) {
-    const Drawn drawn = OfferRange<T>(range, kept, masses, draw);
-    if (drawn.first.key < LowestKey(guess)) {
-      draw = fresh, range = all, guess = -INFINITY;
+    draw.Demand(demanded);
+    const uint32_t losers = flat && demanded > -INFINITY ? Sieve<T>(range.lo, draw) : 0;
+    Sum weighed;
+    const auto offer = [&](const auto& batch) {
+      uint32_t wanted = (1 << batch.kSize) - 1;
+      if (!mass) {
+#pragma unroll
+        for (int i = 0; i < batch.kSize; ++i) {
+          const bool kept = batch.real(i) & (batch.key(i) >= last);
+          weighed.weight += masses(kept ? batch.values[i] : -INFINITY);
+          if (!kept) wanted &= ~(1 << i);
+        }
+      }
+      draw.Offer(batch.ids, batch.values, wanted);
+    };
+    Tokens<T>{}.VisitBatches(range, offer, losers);
+    const Drawn drawn = team::Reduce(Drawn{draw.best(), weighed});
+    if (!mass) return drawn;
+
+    if (drawn.first.key < LowestKey(demanded)) {
+      draw.Restart(), range = all, demanded = -INFINITY;
       continue;
     }
-    // Every thread must come to the same floor, so its own scores play no part.
-    draw = fresh, draw.Take(drawn.first);
-    const Key floor = max(all.lo, LowestKey(draw.Hopeless()));
-    if (range.lo <= floor) return {drawn.first, {kept.mass + drawn.second.weight}};
-    range = {floor, KeyBelow(ValueOf(range.lo))};
+    demanded = ValueOf(drawn.first.key);
+    if (range.lo <= floor_for(demanded)) return {drawn.first, {mass}};
+    range = {floor_for(demanded), KeyBelow(ValueOf(range.lo))};
   }
 }
 
@@ -75,7 +100,8 @@ template <typename T>
 __global__ void __launch_bounds__(kThreads, kBlocksPerSm) SampleKernel(const SampleArgs args) {
   const uint32_t index = team::Index();
   Scan<T> pass(ViewOf<T>(args.filter.logits, index));
-  const Settings settings(args.filter, index);
+  const Numbers& numbers = LoadNumbers(args.filter, index);
+  const Settings settings(numbers, args.filter.logits.width);
 
   const float rate = RateOf(settings.temperature);
   const bool summed = settings.NeedsTotal() || (settings.KeepsAll() && settings.temperature != 0);
@@ -84,35 +110,39 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm) SampleKernel(const Sam
     if (stage == Stage::kRaw) scan.second.Add(x, largest, kLog2E);
     if (stage == Stage::kMasked && summed) sum.Add(x, largest, rate);
   });
-  const Noise noise = NoiseOf(args, index);  // loaded while the team meets
+  const Key own_best = scan.first.key;
   scan = team::Reduce(scan);
   const float top = ValueOf(scan.first.key);
 
-  const bool valid = settings.Valid(top), writes = team::Leads() && threadIdx.x == 0;
+  // Whichever thread holds the result writes it, with no need to read the token again.
   uint32_t token = 0;
-  float logprob = valid ? 0 : NAN;
-  if (valid && settings.Greedy(top)) {
-    if (team::Leads() && Warp() == 0) token = BestId<T>(scan.first);
-  } else if (valid) {
+  float value = top, logprob = 0;
+  const bool valid = settings.Valid(top);
+  if (!valid) {
+    if (!team::Leads() || threadIdx.x != 0) return;
+  } else if (settings.Greedy(top)) {
+    if (!__any_sync(kAllLanes, own_best == scan.first.key)) return;
+    token = BestId<T>(scan.first);
+    if (Lane() != 0) return;
+  } else {
     const Masses masses(top, rate, ScannedRow().width);
-    Kept kept = Filter<T>(settings, masses);
-    if (settings.KeepsAll()) kept.mass = TotalMass(masses);
-    if (kept.listed && !team::Leads()) return;
-    const Draw draw(noise, masses, settings.temperature);
-    const Drawn result =
-        kept.listed ? DrawFromList(kept, draw) : DrawFromRow<T>(kept, masses, draw);
-    if (writes) {
-      token = IdOf(result.first.key);
-      logprob = (Reader<T>(ScannedRow()).Biased(token) - top) / settings.temperature -
-                logf(masses.ToRatio(result.second.weight));
-    }
+    const Word counter = Word{numbers[kCounter].x} << 32 | numbers[kCounter].y;
+    Draw draw({numbers[kKey], counter, args.coarse}, masses, settings.temperature);
+    const Kept kept = Filter<T>(settings, masses, draw);
+    const bool alone = kept.last > HighestKey(top);
+    if (alone && !team::Leads()) return;
+    const Weight mass = settings.KeepsAll() ? TotalMass(masses) : 0;
+    const Drawn drawn = kept.listed ? DrawFromList(kept, alone, draw)
+                                    : DrawFromRow<T>(kept.last, mass, masses, draw);
+    if (draw.best().key != drawn.first.key) return;
+    token = IdOf(drawn.first.key), value = draw.best_value();
+    logprob = (value - top) / settings.temperature - logf(masses.ToRatio(drawn.second.weight));
   }
 
-  if (!writes) return;
+  if (valid && args.filter.logits.bias) value = Reader<T>(ScannedRow()).Raw(token);
   args.token[index] = token;
-  args.logprob[index] = logprob;
-  args.raw_logprob[index] =
-      valid ? (Reader<T>(ScannedRow()).Raw(token) - scan.second.top) - logf(scan.second.sum) : NAN;
+  args.logprob[index] = valid ? logprob : NAN;
+  args.raw_logprob[index] = valid ? (value - scan.second.top) - logf(scan.second.sum) : NAN;
   args.valid[index] = valid;
 }
 
@@ -121,7 +151,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm) SampleKernel(const Sam
 cudaError_t LaunchSample(const SampleArgs& args, int64_t rows, cudaStream_t stream) {
   const Logits& logits = args.filter.logits;
   // With neither top-k nor min-p, a few rows may have most of their tokens to go over again.
-  const bool uneven = !args.filter.top_k && !args.filter.min_p;
+  const bool uneven = !args.filter.numbers[kTopK] && !args.filter.numbers[kMinP];
   return WithFloatType(logits.type, [&](auto type) {
     return LaunchTeams(SampleKernel<decltype(type)>, sizeof(Shared), rows,
                        {UsefulBlocks(logits.width), uneven}, stream, args);

@@ -4,10 +4,13 @@
 
 namespace jaxdecode {
 
+// What a row is given besides its logits: three floats, an int32, and two pairs of words. The
+// counter is the flat index of the row's first token, high word first.
+enum Number { kTemperature, kTopP, kMinP, kTopK, kKey, kCounter, kNumbers };
+
 struct FilterArgs {
   Logits logits;
-  Rows<const float> temperature, top_p, min_p;
-  Rows<const int32_t> top_k;
+  Rows<const uint32_t> numbers[kNumbers];
 };
 
 struct FilterLogitsArgs {
@@ -17,9 +20,7 @@ struct FilterLogitsArgs {
 
 struct SampleArgs {
   FilterArgs filter;
-  Rows<const uint32_t> key;      // two words
-  Rows<const uint32_t> counter;  // the flat index of the row's first token, high word first
-  bool fine;                     // whether the noise takes 64 random bits
+  uint32_t coarse;  // all ones, or zero if the noise takes 64 random bits
   int32_t* token;
   float* logprob;
   float* raw_logprob;

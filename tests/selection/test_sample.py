@@ -14,7 +14,7 @@ from inputs import (
     mixed_settings,
     varied_rows,
 )
-from scipy import stats
+from scipy import special, stats
 
 import jaxdecode as jd
 from benchmarks import workloads
@@ -66,6 +66,36 @@ def test_bias_mask_and_padding(implementation, vocab, dtype, bias_dtype, shared)
             vocab_size=rng.integers(vocab - 1500, vocab + 1, len(logits)),
             **mixed_settings(len(logits), vocab, seed),
         )
+
+
+@pytest.mark.parametrize("run", [1, 8, 1024])
+def test_nuclei_of_every_size(implementation, run):
+    # The kernel guesses a nucleus from sums of 32 tokens. Runs of like values mislead it.
+    rng = np.random.default_rng(run)
+    vocab, deviations = 40960, np.linspace(1, 6, 16)[:, None]
+    logits = np.repeat(rng.standard_normal((16, vocab // run)), run, axis=1) * deviations
+    logits = (logits + rng.normal(0, 0.05, logits.shape)).astype(np.float32)
+    for top_p, min_p in [(0.5, 0), (0.95, 0), (0.95, 0.003)]:
+        check_sample(logits, implementation, top_p=top_p, min_p=min_p)
+
+
+@pytest.mark.parametrize("options", [{}, {"top_p": 0.95}], ids=str)
+def test_more_rows_than_a_card_runs_at_once(implementation, options):
+    logits = workloads.logits("broad", 300, 16384).astype(jnp.bfloat16)
+    check_sample(logits, implementation, **options)
+
+
+@pytest.mark.parametrize("share", [1, 0.8])
+def test_a_flat_row_whose_best_score_is_unusually_low(implementation, share):
+    # The kernel first looks only for scores that all but one row in 1600 reach.
+    logits = workloads.logits("flat", 1, 2048)
+    bitmask = workloads.bitmask(share, 1, 2048)
+    filtered = oracle.filter_logits(logits, bitmask=bitmask)
+    keys = jax.random.split(KEY, 8192)
+    best = (filtered + gumbel(keys, logits.shape)).max(-1) - special.logsumexp(filtered)
+    lowest = np.argsort(best)[:8]
+    assert best[lowest[0]] < -2
+    check_sample(logits.repeat(8, 0), implementation, keys[lowest], bitmask=bitmask[0])
 
 
 @pytest.mark.parametrize(("vocab", "rows", "batches"), [(96, 25000, 4), (3000, 1000, 2)])

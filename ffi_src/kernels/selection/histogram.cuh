@@ -1,8 +1,7 @@
 // Histograms that narrow down where a running weight, from the best key on, reaches a target.
 #pragma once
 
-#include "kernels/selection/team.cuh"
-#include "kernels/selection/tempering.cuh"
+#include "kernels/selection/row.cuh"
 
 namespace jaxdecode::selection {
 
@@ -64,14 +63,12 @@ namespace detail {
 
 // Shared memory has no native 64-bit add.
 JD_INLINE void AddToBin(int bin, Weight weight) {
-  auto* words = reinterpret_cast<uint32_t*>(&GetShared().search.histogram.bins[bin]);
+  auto* words = reinterpret_cast<uint32_t*>(&GetShared().search.bins[bin]);
   const uint32_t low = weight;
   uint32_t high = weight >> 32;
   if (low) high += atomicAdd(words, low) > ~low;
   if (high) atomicAdd(words + 1, high);
 }
-
-JD_INLINE int FirstLane(bool holds) { return __ffs(__ballot_sync(kAllLanes, holds)) - 1; }
 
 struct Crossing {
   int first, last;       // the bins that reach the two targets, or kBins if none does
@@ -82,7 +79,7 @@ struct Crossing {
 // Segments come first, so that a block sends 64 words to each peer and not every bin.
 JD_INLINE Crossing Cross(Weight low, Weight high) {
   constexpr int kSegment = kBins / kLanes;
-  const Weight* bins = GetShared().search.histogram.bins;
+  const Weight* bins = GetShared().search.bins;
   Weight own = 0;
 #pragma unroll
   for (int i = 0; i < kSegment; ++i) own += bins[Lane() * kSegment + (i + Lane()) % kSegment];
@@ -106,7 +103,7 @@ JD_INLINE Crossing Cross(Weight low, Weight high) {
 // Narrows `range` to the one bin in which the weight of the source's keys reaches `target`.
 template <typename Source, typename Weigh>
 JD_RARE Bracket NarrowExactly(Source source, Weigh weigh, Range range, float span, Weight target) {
-  for (int i = threadIdx.x; i < kBins; i += kThreads) GetShared().search.histogram.bins[i] = 0;
+  for (int i = threadIdx.x; i < kBins; i += kThreads) GetShared().search.bins[i] = 0;
   __syncthreads();
 
   // Neighbours in one bin are added together, or a row of ties would queue on one address.
@@ -132,15 +129,21 @@ JD_RARE Bracket NarrowExactly(Source source, Weigh weigh, Range range, float spa
           found.inside};
 }
 
+struct Rough {
+  Range range;
+  bool crowded;  // whether it surely holds more tokens than a list does
+};
+
 // Narrows `range` to a few bins that are sure to hold the key at which the mass reaches `share` of
 // `total`, if any does. Masses of 32 bits cost a tenth of exact ones, and the margin covers their
 // rounding.
-template <typename Source>
-JD_INLINE Range NarrowRoughly(Source source, const Masses& masses, Range range, float share,
-                              Weight total) {
+template <typename T>
+JD_RARE Rough NarrowRoughly(Masses masses, Range range, float share, Weight total) {
   const Bins bins(range, masses.top() - ValueOf(range.lo));
-  if (!bins.by_value()) return range;
+  if (!bins.by_value()) return {range, false};
+  Stream<T> stream(ScannedRow());
   auto& search = GetShared().search;
+  __syncthreads();  // the copies replace a list that may still be being sent
   for (int i = threadIdx.x; i < kBins * kBinCopies / 4; i += kThreads) search.copies[i] = {};
   __syncthreads();
 
@@ -148,10 +151,16 @@ JD_INLINE Range NarrowRoughly(Source source, const Masses& masses, Range range, 
   constexpr float kTotal = 0x1p31f;
   const float unit = kTotal / masses.ToRatio(total);
   uint32_t* copy = reinterpret_cast<uint32_t*>(search.copies) + threadIdx.x % kBinCopies;
-  source.VisitValues(range.lo, [&](float value, bool allowed) {
-    value = allowed & (value >= ValueOf(range.lo)) ? value : -INFINITY;  // which weighs nothing
-    atomicAdd(copy + bins.IndexOf(value) * kBinCopies, __float2uint_rn(masses.Ratio(value) * unit));
-  });
+  const auto add = [&](Stage stage, uint32_t, const Group& x, float) {
+    if (stage != Stage::kMasked) return;
+#pragma unroll
+    for (float value : x) {
+      value = value >= ValueOf(range.lo) ? value : -INFINITY;  // which weighs nothing
+      atomicAdd(copy + bins.IndexOf(value) * kBinCopies,
+                __float2uint_rn(masses.Ratio(value) * unit));
+    }
+  };
+  stream.Run(add, [](int) {});
   __syncthreads();
   for (int bin = threadIdx.x; bin < kBins; bin += kThreads) {
     constexpr int kVectors = kBinCopies / 4;
@@ -161,52 +170,16 @@ JD_INLINE Range NarrowRoughly(Source source, const Masses& masses, Range range, 
       const uint4 part = search.copies[bin * kVectors + (i + bin / 2) % kVectors];
       sum += part.x + part.y + part.z + part.w;
     }
-    search.histogram.bins[bin] = sum;
+    search.bins[bin] = sum;
   }
 
-  const Weight target = __float2uint_rn(share * kTotal), margin = source.size() + 2048;
+  const Weight target = __float2uint_rn(share * kTotal), margin = ScannedRow().width + 2048;
   const auto found = team::ByFirstWarp(
       [&] { return detail::Cross(target > margin ? target - margin : 0, target + margin); });
   // The lowest bin may have counted ties that lie below the range, and proves nothing.
   const int lowest = bins.IndexOf(ValueOf(range.lo));
-  return bins.RangeOf(min(found.first, lowest), found.last);
-}
-
-// A key with at least `k` of the source's at or above it, and at most `most`. Zero if one histogram
-// of 128 counts cannot tell. Its bins widen with the distance from the best, 16 to an octave.
-template <typename Source>
-JD_INLINE Key GuessByCount(Source source, Range range, uint32_t k, uint32_t most) {
-  constexpr float kNearest = 0.5f;
-  constexpr uint32_t kNearestBits = 0x3f000000, kShift = 19, kCounts = 4 * kLanes;
-  uint32_t* counts = reinterpret_cast<uint32_t*>(GetShared().search.histogram.counts);
-  if (threadIdx.x < kCounts) counts[threadIdx.x] = 0;
-  __syncthreads();
-  const float top = ValueOf(range.hi);
-  source.Visit(range, [&](Key, float value) {
-    // Rounding away from the top keeps a bin's far edge a true bound.
-    const float distance = __fadd_ru(__fadd_ru(top, -value), kNearest);
-    const uint32_t bin = (__float_as_uint(distance) - kNearestBits) >> kShift;
-    if (bin < kCounts) atomicAdd(counts + bin, 1);
-  });
-
-  return team::ByFirstWarp([&]() -> Key {
-    // Four counts travel in a word. A count too large for that is too large to be of use.
-    const uint4 own = GetShared().search.histogram.counts[Lane()];
-    constexpr uint32_t kFull = 0xffff / kMaxTeam;
-    const Word packed = team::SumByLane(Word{min(own.x, kFull) | min(own.y, kFull) << 16} |
-                                        Word{min(own.z, kFull) | min(own.w, kFull) << 16} << 32);
-    uint32_t through[4], sum = 0;
-    for (int i = 0; i < 4; ++i) through[i] = sum += packed >> 16 * i & 0xffff;
-    const uint32_t before = WarpInclusiveSum(sum) - sum;
-    uint32_t reached = ~0u;  // the count through a bin, then the bin
-    for (int i = 3; i >= 0; --i) {
-      if (before + through[i] >= k) reached = (before + through[i]) * kCounts + 4 * Lane() + i;
-    }
-    reached = __reduce_min_sync(kAllLanes, reached);
-    if (reached / kCounts > most) return 0;
-    const float edge = __uint_as_float(kNearestBits + ((reached % kCounts + 1) << kShift));
-    return max(range.lo, LowestKey(__fadd_rd(top, kNearest - edge)));
-  });
+  range = bins.RangeOf(min(found.first, lowest), found.last);
+  return {range, found.inside > masses.Ratio(ValueOf(range.hi)) * unit * kListCapacity};
 }
 
 }  // namespace jaxdecode::selection

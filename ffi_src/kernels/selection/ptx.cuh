@@ -1,13 +1,16 @@
 // The instructions that CUDA C++ has no portable spelling for.
 #pragma once
 
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
 #include <cuda_runtime.h>
 
 #include <cstdint>
 
 // A call that is not inlined would put the objects that it refers to in local memory.
 #define JD_INLINE __device__ __forceinline__
-// A step that few rows take, with its arguments by value. It is kept out of the usual path's code.
+// A step that few rows take, with its arguments by value. It is kept out of the usual path's code,
+// but the compiler gives it few registers.
 #define JD_RARE __device__ __noinline__
 
 namespace jaxdecode::selection {
@@ -24,11 +27,40 @@ JD_INLINE float MaxOrNan(float a, float b) {
   return a;
 }
 
-// One, where the compiler cannot see it. An add written as a * one + b runs on the multiply-add
-// unit, and leaves the integer unit free.
-JD_INLINE uint32_t HiddenOne() { return gridDim.z; }
+// The same for each half of two words that hold 16-bit floats.
+JD_INLINE uint32_t MaxOrNan(uint32_t a, uint32_t b, __nv_bfloat16) {
+  asm("max.NaN.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
+JD_INLINE uint32_t MaxOrNan(uint32_t a, uint32_t b, __half) {
+  asm("max.NaN.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
+// A kernel launched with LaunchShape::early starts once every block of the kernel before it has
+// called ReleaseNextKernel, and must wait before it touches global memory.
+JD_INLINE void ReleaseNextKernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+JD_INLINE void AwaitPreviousKernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
 
 using Word = unsigned long long;
+
+// count - (a < b), from the borrow of a subtraction.
+JD_INLINE int SubtractIfLess(int count, Word a, Word b) {
+  asm("{ .reg .u64 difference; sub.cc.u64 difference, %1, %2; subc.u32 %0, %0, 0; }"
+      : "+r"(count)
+      : "l"(a), "l"(b));
+  return count;
+}
 
 // A cluster is a column of the grid. A mailbox is a barrier in shared memory that counts the bytes
 // sent to its block. Unlike the cluster's own barrier, it needs no fence on global memory.

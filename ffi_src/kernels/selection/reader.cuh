@@ -12,9 +12,15 @@ namespace jaxdecode::selection {
 
 using Group = float[kGroup];
 
+// How far an element of a group lies from the first.
 template <int kRun>
-JD_INLINE uint32_t TokenId(uint32_t tile, uint32_t element) {
-  return tile * kTile + Lane() * kRun + element + (element & -kRun) * (kLanes - 1);
+JD_INLINE uint32_t Offset(uint32_t element) {
+  return element + element / kRun * kRun * (kLanes - 1);
+}
+
+template <int kRun>
+JD_INLINE uint32_t TokenId(uint32_t tile, uint32_t element, uint32_t lane = Lane()) {
+  return tile * kTile + lane * kRun + Offset<kRun>(element);
 }
 
 JD_INLINE float Largest(const Group& x) {
@@ -54,6 +60,16 @@ struct Packed {
     return FromWord<T>(words[i / kRun][i % kRun / kPerWord], i % kPerWord);
   }
 
+  JD_INLINE float LargestOfPairs() const {
+    uint32_t parts[2] = {words[0][0], words[0][1]};
+#pragma unroll
+    for (int i = 2; i < kRuns * kWords; ++i) {
+      parts[i % 2] = MaxOrNan(parts[i % 2], words[i / kWords][i % kWords], T{});
+    }
+    const uint32_t pair = MaxOrNan(parts[0], parts[1], T{});
+    return MaxOrNan(FromWord<T>(pair, 0), FromWord<T>(pair, 1));
+  }
+
   // Whether every run of the tile is aligned, and is either all inside the row or all beyond it.
   JD_INLINE static bool InVectors(const T* row, uint32_t width, uint32_t tile) {
     return reinterpret_cast<uintptr_t>(row) % 16 == 0 &&
@@ -65,8 +81,7 @@ struct Packed {
     return tile > 0 && (tile + 1) * kTile < width;
   }
 
-  JD_INLINE void LoadVectors(const T* row, uint32_t width, uint32_t tile, uint32_t blank) {
-    const uint32_t first = TokenId<kRun>(tile, 0);
+  JD_INLINE void LoadVectors(const T* row, uint32_t width, uint32_t first, uint32_t blank) {
     const int32_t left = width - first;
     const auto* vectors = reinterpret_cast<const uint4*>(row + first);
 #pragma unroll
@@ -81,14 +96,14 @@ struct Packed {
     }
   }
 
-  JD_INLINE void LoadWords(const T* row, uint32_t tile) {
+  JD_INLINE void LoadWords(const T* row, uint32_t first) {
     odd = kPerWord == 2 && reinterpret_cast<uintptr_t>(row) % 4 != 0;
-    const auto* source = reinterpret_cast<const uint32_t*>(row + TokenId<kRun>(tile, 0) - odd);
+    const auto* source = reinterpret_cast<const uint32_t*>(row + first - odd);
 #pragma unroll
     for (int run = 0; run < kRuns; ++run) {
 #pragma unroll
       for (int w = 0; w <= kWords; ++w) {
-        if (w < kWords || odd) words[run][w] = __ldg(source + run * kLanes * kWords + w);
+        words[run][w] = w < kWords || odd ? __ldg(source + run * kLanes * kWords + w) : 0;
       }
     }
   }
@@ -107,12 +122,15 @@ struct Packed {
   }
 
   // Tokens beyond the row are -inf. Fails on the first and last tiles of a row that is not aligned.
-  JD_INLINE bool TryLoad(const T* row, uint32_t width, uint32_t tile) {
+  template <bool kInVectors>
+  JD_INLINE bool TryLoad(const T* row, uint32_t width, uint32_t tile, uint32_t lane = Lane()) {
     constexpr uint32_t kNoLogits = std::is_same_v<T, float>    ? 0xff800000u
                                    : std::is_same_v<T, __half> ? 0xfc00fc00u
                                                                : 0xff80ff80u;
-    if (InVectors(row, width, tile)) return LoadVectors(row, width, tile, kNoLogits), true;
-    if (InWords(width, tile)) return LoadWords(row, tile), true;
+    const uint32_t first = TokenId<kRun>(tile, 0, lane);
+    if (kInVectors || InVectors(row, width, tile))
+      return LoadVectors(row, width, first, kNoLogits), true;
+    if (InWords(width, tile)) return LoadWords(row, first), true;
     return false;
   }
 };
@@ -124,7 +142,7 @@ JD_INLINE void ReadEach(const T* row, uint32_t width, uint32_t tile, float fill,
   const int32_t left = width - first;
 #pragma unroll
   for (int i = 0; i < kGroup; ++i) {
-    const int step = i / kRun * (kLanes * kRun) + i % kRun;
+    const int step = Offset<kRun>(i);
     take(i, Widen(step < left ? __ldg(row + first + step) : T(fill)));
   }
 }
@@ -140,6 +158,7 @@ struct alignas(16) RowView {
   uint32_t mask_words;
   uint32_t tiles, unit_tiles;
   bool bias_is_f32;
+  bool plain;  // whether the row is aligned runs with no bias, as most are
 };
 
 template <typename T>
@@ -160,6 +179,8 @@ JD_INLINE RowView ViewOf(const Logits& logits, uint32_t row, int64_t beam = 0) {
     const int32_t size = logits.vocab_size[row][beam * logits.vocab_size_per_beam];
     view.width = max(0, min(logits.width, size));
   }
+  view.plain =
+      !view.bias && (reinterpret_cast<uintptr_t>(view.values) | view.width * sizeof(T)) % 16 == 0;
   view.tiles = CeilDiv<uint32_t>(view.width, kTile);
   view.unit_tiles = max(1u, CeilDiv<uint32_t>(view.tiles, kMaxUnits));
   return view;
@@ -176,8 +197,10 @@ class Reader {
         mask_(view.mask),
         width_(view.width),
         bias_is_f32_(view.bias_is_f32),
+        plain_(view.plain),
         mask_words_(view.mask_words) {}
 
+  JD_INLINE bool plain() const { return plain_; }
   JD_INLINE bool has_bias() const { return bias_ != nullptr; }
   JD_INLINE bool has_mask() const { return mask_ != nullptr; }
 
@@ -198,21 +221,27 @@ class Reader {
 
   // A tile whose loads are in flight.
   struct Fetched {
-    detail::Packed<T, kVectorRun> packed;
+    detail::Packed<T, kVectorRun> packed{};
     bool whole = false;
     uint32_t mask_word = 0;
   };
 
+  // `kPlain` promises a plain row, and leaves out the code for any other.
+  template <bool kPlain>
   JD_INLINE void Fetch(uint32_t tile, Fetched& fetched) const {
-    fetched.whole = fetched.packed.TryLoad(values_, width_, tile);
+    fetched.whole = fetched.packed.template TryLoad<kPlain>(values_, width_, tile);
     if (has_mask()) fetched.mask_word = MaskWord(tile);
   }
 
-  JD_INLINE void Unpack(uint32_t tile, Fetched& fetched, Group& x) const {
-    if (!fetched.whole) return Load<kVectorRun>(tile, x);
-    fetched.packed.Settle();
+  // Returns the largest.
+  template <bool kPlain>
+  JD_INLINE float Unpack(uint32_t tile, Fetched& fetched, Group& x) const {
+    if (!kPlain && !fetched.whole) return Load<kVectorRun>(tile, x), Largest(x);
+    if (!kPlain) fetched.packed.Settle();
 #pragma unroll
     for (int i = 0; i < kGroup; ++i) x[i] = fetched.packed[i];
+    if constexpr (sizeof(T) == 2) return fetched.packed.LargestOfPairs();
+    return Largest(x);
   }
 
   template <int kRun>
@@ -226,7 +255,7 @@ class Reader {
       if constexpr (kRun == kVectorRun) {
         detail::Packed<std::decay_t<decltype(*bias)>, kRun> packed;
         if (packed.InVectors(bias, width_, tile)) {
-          packed.LoadVectors(bias, width_, tile, 0);
+          packed.LoadVectors(bias, width_, TokenId<kRun>(tile, 0), 0);
 #pragma unroll
           for (int i = 0; i < kGroup; ++i) x[i] += packed[i];
           return;
@@ -236,53 +265,54 @@ class Reader {
     });
   }
 
-  // Calls take(element, value) with the group's biased values, which are -inf beyond the row.
-  template <typename Take>
-  JD_INLINE void ForEach(uint32_t tile, Take take) const {
-    detail::Packed<T, kVectorRun> packed;
-    if (!has_bias() && packed.TryLoad(values_, width_, tile)) {
+  // A bit for each token of any one group that is allowed, and whose biased value `misses` does not
+  // answer with a set sign bit. Unlike a comparison, that leaves most work to the float unit.
+  template <typename Misses>
+  JD_INLINE uint32_t Hits(uint32_t tile, uint32_t lane, Misses misses) const {
+    const uint32_t first = TokenId<kVectorRun>(tile, 0, lane);
+    detail::Packed<T, kVectorRun> packed{};
+    const bool whole =
+        plain() ? packed.template TryLoad<true>(values_, width_, tile, lane)
+                : !has_bias() && packed.template TryLoad<false>(values_, width_, tile, lane);
+    constexpr uint32_t kRunBits = (1u << kVectorRun) - 1;
+    uint32_t allowed = ~0u;
+    if (has_mask() || (tile + 1) * kTile > width_) {
+      allowed = 0;
+#pragma unroll
+      for (int i = 0; i < kGroup; i += kVectorRun) {
+        const uint32_t id = first + Offset<kVectorRun>(i);
+        const uint32_t beyond = kVectorRun - min(width_ - min(id, width_), kVectorRun);
+        allowed |= (kRunBits >> beyond & (has_mask() ? WordAt(id / 32) >> id % 32 : ~0u)) << i;
+      }
+    }
+
+    const auto missed = [&](auto value) {
+      uint32_t bits = 0;
+#pragma unroll
+      for (int i = kVectorRun - 1; i >= 0; --i) bits = __funnelshift_l(misses(value(i)), bits, 1);
+      return bits;
+    };
+    uint32_t bits = 0;
+    if (whole) {
       packed.Settle();
 #pragma unroll
-      for (int i = 0; i < kGroup; ++i) take(i, packed[i]);
-      return;
-    }
+      for (int run = 0; run < kGroup; run += kVectorRun) {
+        bits += missed([&](int i) { return packed[run + i]; }) << run;
+      }
+    } else {
 #pragma unroll 1
-    for (int run = 0; run < kGroup; run += kVectorRun) {
-      const uint32_t first = TokenId<kVectorRun>(tile, run);
-      uint32_t ids[kVectorRun];
-      float x[kVectorRun];
-      for (int i = 0; i < kVectorRun; ++i) ids[i] = min(first + i, width_ - 1);
-      Biased(ids, x);
-
-#pragma unroll
-      for (int i = 0; i < kVectorRun; ++i) take(run + i, first + i < width_ ? x[i] : -INFINITY);
+      for (int run = 0; run < kGroup; run += kVectorRun) {
+        uint32_t ids[kVectorRun];
+        float x[kVectorRun];
+        for (int i = 0; i < kVectorRun; ++i) ids[i] = min(first + run * kLanes + i, width_ - 1);
+        Biased(ids, x);
+        bits += missed([&](int i) { return x[i]; }) << run;
+      }
     }
+    return allowed & ~bits;
   }
 
-  // A bit for each element of the lane's group that the bitmask allows.
-  JD_INLINE uint32_t Allowed(uint32_t tile) const {
-    if (!has_mask()) return ~0u;
-    uint32_t allowed = 0;
-#pragma unroll
-    for (int i = 0; i < kGroup; i += kVectorRun) {
-      const uint32_t id = TokenId<kVectorRun>(tile, i);
-      allowed |= (WordAt(id / 32) >> id % 32 & ((1u << kVectorRun) - 1)) << i;
-    }
-    return allowed;
-  }
-
-  // A bit for each element of the lane's group that lies inside the row.
-  JD_INLINE uint32_t Inside(uint32_t tile) const {
-    uint32_t inside = 0;
-#pragma unroll
-    for (int i = 0; i < kGroup; i += kVectorRun) {
-      const int32_t left = width_ - TokenId<kVectorRun>(tile, i);
-      inside |= ((1u << max(0, min(left, kVectorRun))) - 1) << i;
-    }
-    return inside;
-  }
-
-  // A warp's way to Allowed's bits: each lane loads one word of the tile's, for Ban to share out.
+  // Each lane of a warp loads one word of the tile's bitmask, for Ban to share out.
   JD_INLINE uint32_t MaskWord(uint32_t tile) const { return WordAt(tile * kLanes + Lane()); }
 
   template <int kRun = kVectorRun>
@@ -315,7 +345,7 @@ class Reader {
   const void* bias_;
   const uint32_t* mask_;
   uint32_t width_;
-  bool bias_is_f32_;
+  bool bias_is_f32_, plain_;
   uint32_t mask_words_;
 };
 

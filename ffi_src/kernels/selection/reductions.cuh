@@ -18,6 +18,8 @@ JD_INLINE int Lane() { return threadIdx.x % kLanes; }
 // The shuffle tells the compiler that a branch on this never splits a warp.
 JD_INLINE int Warp() { return __shfl_sync(kAllLanes, threadIdx.x / kLanes, 0); }
 
+JD_INLINE int FirstLane(bool holds) { return __ffs(__ballot_sync(kAllLanes, holds)) - 1; }
+
 template <typename T>
 JD_INLINE T WarpInclusiveSum(T value) {
 #pragma unroll

@@ -1,7 +1,6 @@
-// A team's row: a single pass over it, and cheap visits to its best tokens afterwards.
+// A team's one pass over its row.
 //
-// The pass leaves each thread the maximum of every group that it read. A visit rereads only the
-// groups whose maximum is high enough: for the best 50 of 150000 tokens, about 1% of the row.
+// The pass leaves each thread a summary of every group that it read: its maximum, and its mass.
 // A unit is the tiles that share a summary, which is one tile unless the row is very long.
 #pragma once
 
@@ -26,10 +25,31 @@ struct Units {
   JD_INLINE uint32_t FirstTile(int slot) const { return first + slot * stride; }
   JD_INLINE static int Summary(int slot) { return slot * kThreads + threadIdx.x; }
 
+  // The first tile of any summary of the block.
+  JD_INLINE uint32_t TileOf(uint32_t summary) const {
+    return team::WarpIndex(summary / kLanes) * unit_tiles;
+  }
+
   template <typename Use>
   JD_INLINE void ForSlots(Use use) const {
 #pragma unroll 1
     for (int slot = 0; FirstTile(slot) < tiles; ++slot) use(slot);
+  }
+
+  // Calls use(slot, summary, real) with this thread's entries of `summaries`, a few at a time.
+  // Those
+  // past its last are not real.
+  template <typename Value, typename Use>
+  JD_INLINE void ForSummaries(const Value (&summaries)[kSummaries], Use use) const {
+    static_assert(kSummaries % (kSummaryBatch * kThreads) == 0);
+#pragma unroll 1
+    for (int slot = 0; FirstTile(slot) < tiles; slot += kSummaryBatch) {
+      Value loaded[kSummaryBatch];
+#pragma unroll
+      for (int i = 0; i < kSummaryBatch; ++i) loaded[i] = summaries[Summary(slot + i)];
+#pragma unroll
+      for (int i = 0; i < kSummaryBatch; ++i) use(slot + i, loaded[i], FirstTile(slot + i) < tiles);
+    }
   }
 
   template <typename Use>
@@ -48,12 +68,60 @@ struct Units {
 // A group's values as the scan changes them.
 enum class Stage { kRaw, kBiased, kMasked };
 
+// A warp's tiles in turn, each loaded while the one before is worked on.
+template <typename T>
+class Stream {
+ public:
+  JD_INLINE explicit Stream(const RowView& view) : units_(view), reader_(view) {
+    if (units_.first >= units_.tiles) return;
+    WithPlain(
+        [&](auto plain) { reader_.template Fetch<decltype(plain)::value>(units_.first, next_); });
+  }
+
+  // Calls observe(stage, tile, group, largest) at each stage of each group, and finish(slot) after
+  // each unit.
+  template <typename Observe, typename Finish>
+  JD_INLINE void Run(Observe observe, Finish finish) {
+    WithPlain([&](auto plain) { Run<decltype(plain)::value>(observe, finish); });
+  }
+
+ private:
+  template <typename Use>
+  JD_INLINE void WithPlain(Use use) const {
+    if (reader_.plain()) return use(std::true_type{});
+    use(std::false_type{});
+  }
+
+  template <bool kPlain, typename Observe, typename Finish>
+  JD_INLINE void Run(Observe observe, Finish finish) {
+    units_.ForSlots([&](int slot) {
+      units_.ForTiles(slot, [&](uint32_t tile, bool last) {
+        Group x;
+        float largest = reader_.template Unpack<kPlain>(tile, next_, x);
+        const uint32_t mask_word = next_.mask_word;
+        const uint32_t following = last ? units_.FirstTile(slot + 1) : tile + 1;
+        if (following < units_.tiles) reader_.template Fetch<kPlain>(following, next_);
+
+        observe(Stage::kRaw, tile, x, largest);
+        if (!kPlain && reader_.has_bias()) reader_.AddBias(tile, x), largest = Largest(x);
+        observe(Stage::kBiased, tile, x, largest);
+        if (reader_.has_mask()) reader_.Ban(mask_word, x), largest = Largest(x);
+        observe(Stage::kMasked, tile, x, largest);
+      });
+      finish(slot);
+    });
+  }
+
+  detail::Units units_;
+  Reader<T> reader_;
+  typename Reader<T>::Fetched next_;
+};
+
 // The one pass over a row. It starts the team and the first loads, so construct it first of all.
 template <typename T>
 class Scan {
  public:
-  JD_INLINE explicit Scan(const RowView& view) : reader_(view), units_(view) {
-    if (units_.first < units_.tiles) reader_.Fetch(units_.first, next_);
+  JD_INLINE explicit Scan(const RowView& view) : stream_(view) {
     team::Start();
     if (threadIdx.x == 0) GetShared().row.view = view;
   }
@@ -64,188 +132,61 @@ class Scan {
   template <typename Observe>
   JD_INLINE MaxKey Run(Observe observe) {
     MaxKey best;
-    units_.ForSlots([&](int slot) {
-      float top = -INFINITY;
-      Normaliser sum;
-      units_.ForTiles(slot, [&](uint32_t tile, bool last) {
-        Group x;
-        reader_.Unpack(tile, next_, x);
-        const uint32_t mask_word = next_.mask_word;
-        const uint32_t following = last ? units_.FirstTile(slot + 1) : tile + 1;
-        if (following < units_.tiles) reader_.Fetch(following, next_);
-
-        float largest = Largest(x);
-        observe(Stage::kRaw, x, largest, sum);
-        if (reader_.has_bias()) reader_.AddBias(tile, x), largest = Largest(x);
-        observe(Stage::kBiased, x, largest, sum);
-        if (reader_.has_mask()) reader_.Ban(mask_word, x), largest = Largest(x);
-        observe(Stage::kMasked, x, largest, sum);
-        top = MaxOrNan(top, largest);
-        best.Merge({MakeKey(largest, tile)});
-      });
-      GetShared().row.maxima[units_.Summary(slot)] = top;
-      GetShared().sums[units_.Summary(slot)] = {sum.top, sum.sum};
-    });
+    float top = -INFINITY;
+    Normaliser sum;
+    stream_.Run(
+        [&](Stage stage, uint32_t tile, const Group& x, float largest) {
+          observe(stage, x, largest, sum);
+          if (stage != Stage::kMasked) return;
+          top = MaxOrNan(top, largest);
+          best.Merge({MakeKey(largest, tile)});
+        },
+        [&](int slot) {
+          GetShared().row.maxima[detail::Units::Summary(slot)] = top;
+          GetShared().sums[detail::Units::Summary(slot)] = {sum.top, sum.sum};
+          top = -INFINITY, sum = {};
+        });
     team::Join();
     return best;
   }
 
  private:
-  Reader<T> reader_;
-  detail::Units units_;
-  typename Reader<T>::Fetched next_;
+  Stream<T> stream_;
 };
 
 // Each group was summed in a fixed order and the rest is integer, so any team gets this result.
 JD_INLINE Weight TotalMass(const Masses& masses) {
-  const detail::Units units(ScannedRow());
   Sum total;
-  units.ForSlots([&](int slot) {
-    const float2 sum = GetShared().sums[units.Summary(slot)];
-    total.weight += masses.FromRatio(Normaliser{sum.x, sum.y}.Against(masses.top(), masses.rate()));
+  detail::Units(ScannedRow()).ForSummaries(GetShared().sums, [&](int, float2 sum, bool real) {
+    const float ratio = Normaliser{sum.x, sum.y}.Against(masses.top(), masses.rate());
+    total.weight += masses.FromRatio(real ? ratio : 0);
   });
   return team::Reduce(total).weight;
 }
 
+// For Reader::Hits: sets the sign bit for a value outside those of two keys. A NaN is inside.
+class Outside {
+ public:
+  JD_INLINE Outside(Key lo, Key hi) {
+    minus_lo_ = __fadd_rn(0.0f, -ValueOf(lo)), hi_ = ValueOf(hi);
+  }
+
+  JD_INLINE uint32_t operator()(float x) const {
+    return __float_as_uint(__fadd_rn(x, minus_lo_)) | __float_as_uint(__fadd_rn(hi_, -x));
+  }
+
+ private:
+  float minus_lo_, hi_;
+};
+
 // A warp's: the id of the best token, from the team's merged result of Scan.
 template <typename T>
 JD_INLINE uint32_t BestId(MaxKey best) {
-  const Reader<T> reader(ScannedRow());
   const uint32_t tile = IdOf(best.key);
-  const float top = ValueOf(best.key);
-  const uint32_t allowed = reader.Allowed(tile);
-  uint32_t hits = 0;
-
-  reader.ForEach(tile, [&](int i, float value) {
-    if (value == top) hits |= 1u << i;
-  });
-  hits &= allowed;
+  const uint32_t hits = Reader<T>(ScannedRow()).Hits(tile, Lane(), Outside(best.key, best.key));
   const uint32_t first = TokenId<Reader<T>::kVectorRun>(tile, __ffs(hits) - 1);
   return __reduce_min_sync(kAllLanes, hits ? first : ~0u);
 }
-
-struct Unchanged {
-  JD_INLINE float operator()(float value) const { return value; }
-};
-
-// A key for each of the scanned row's summaries. Each has its own token that ranks no lower, or
-// else lies beyond the row and has the lowest key there is.
-template <typename Score>
-struct Summaries {
-  Score score;
-
-  JD_INLINE uint32_t last_id() const { return ScannedRow().width - 1; }
-
-  template <typename Visitor>
-  JD_INLINE void Visit(Range range, Visitor visit) const {
-    const detail::Units units(ScannedRow());
-    const uint32_t last = last_id();
-    units.ForSlots([&](int slot) {
-      const float top = score(GetShared().row.maxima[units.Summary(slot)]);
-      const Key key =
-          MakeKey(top, min((units.FirstTile(slot) + units.unit_tiles) * kTile - 1, last));
-      if (range.Holds(key)) visit(key, top);
-    });
-  }
-};
-
-struct Ignore {
-  JD_INLINE void operator()(float, bool) const {}
-};
-
-// Clears the highest bit and returns its place, which is 0 if there is none.
-JD_INLINE uint32_t TakeBit(uint32_t& bits) {
-  const uint32_t place = 31 - __clz(bits | 1);
-  bits &= ~(1u << place);
-  return place;
-}
-
-// Tokens of one group. Those past the last real one repeat the group's first id.
-struct Batch {
-  int left;
-  uint32_t ids[kBatch];
-  float values[kBatch];
-
-  JD_INLINE bool real(int i) const { return i < left; }
-};
-
-// The scanned row's allowed tokens. `score` must never reverse the order of two values.
-template <typename T, typename Score = Unchanged>
-struct Tokens {
-  static constexpr int kRun = Reader<T>::kVectorRun;
-
-  Score score;
-
-  JD_INLINE uint32_t size() const { return ScannedRow().width; }
-  JD_INLINE uint32_t last_id() const { return size() - 1; }
-  JD_INLINE Summaries<Score> bounds() const { return {score}; }
-
-  // Calls visit(key, value) for each token in the range, on the thread that scanned it. `watch` is
-  // called as by VisitValues.
-  template <typename Visitor, typename Watch = Ignore>
-  JD_INLINE void Visit(Range range, Visitor visit, Watch watch = {}) const {
-    VisitGroups(range, watch, [&](uint32_t tile, uint32_t hits, float) {
-      ForBatches(tile, hits, [&](const Batch& batch) {
-#pragma unroll
-        for (int i = 0; i < kBatch; ++i) {
-          const Key key = MakeKey(batch.values[i], batch.ids[i]);
-          if (batch.real(i) && range.Holds(key)) visit(key, batch.values[i]);
-        }
-      });
-    });
-  }
-
-  // Calls watch(value, allowed) for every token of the groups that reach `lo`. With no branch for
-  // each token, this suits light work on many of them.
-  template <typename Watch>
-  JD_INLINE void VisitValues(Key lo, Watch watch) const {
-    VisitGroups({lo, lo}, watch, [](uint32_t, uint32_t, float) {});
-  }
-
-  // Calls visit(tile, hits, top) for each of this thread's groups that reach the range. `hits` has
-  // a bit for each token whose value is in the range, whatever its id.
-  template <typename Watch, typename Visitor>
-  JD_INLINE void VisitGroups(Range range, Watch watch, Visitor visit) const {
-    const Reader<T> reader(ScannedRow());
-    const detail::Units units(ScannedRow());
-    const auto top = [&](int slot) { return score(GetShared().row.maxima[units.Summary(slot)]); };
-    uint32_t slots = 0;
-    units.ForSlots([&](int slot) {
-      slots |= (MakeKey(top(slot), units.FirstTile(slot) * kTile) >= range.lo) << slot;
-    });
-
-    // Each lane takes its own next group, so a warp waits for memory as few times as it can.
-    const float lo = ValueOf(range.lo), hi = ValueOf(range.hi);
-#pragma unroll 1
-    for (; slots; slots &= slots - 1) {
-      const int slot = __ffs(slots) - 1;
-      units.ForTiles(slot, [&](uint32_t tile, bool) {
-        uint32_t allowed = reader.Allowed(tile), hits = 0;
-        reader.ForEach(tile, [&](int i, float x) {
-          watch(score(x), allowed >> i & 1);
-          if (!(score(x) < lo) && !(score(x) > hi)) hits |= 1u << i;
-        });
-        if (!(lo > -INFINITY)) allowed &= reader.Inside(tile);
-        visit(tile, hits & allowed, top(slot));
-      });
-    }
-  }
-
-  // Calls visit(batch) with a group's `hits`. A batch's loads, and the work on it, overlap.
-  template <typename Visitor>
-  JD_INLINE void ForBatches(uint32_t tile, uint32_t hits, Visitor visit) const {
-    const Reader<T> reader(ScannedRow());
-#pragma unroll 1
-    while (hits) {
-      Batch batch{__popc(hits)};
-#pragma unroll
-      for (uint32_t& id : batch.ids) id = TokenId<kRun>(tile, TakeBit(hits));
-      reader.Biased(batch.ids, batch.values);
-      for (float& value : batch.values) value = score(value);
-      visit(batch);
-    }
-  }
-};
 
 // Sets out[id] = result(id, value) for all `size` ids. Banned and padding tokens have -inf.
 template <typename T, typename Result>

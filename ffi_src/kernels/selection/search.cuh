@@ -7,9 +7,11 @@
 // A source of keys has size(), last_id(), bounds() and Visit, as Tokens does.
 #pragma once
 
+#include "kernels/selection/guess.cuh"
 #include "kernels/selection/histogram.cuh"
-#include "kernels/selection/row.cuh"
+#include "kernels/selection/list.cuh"
 #include "kernels/selection/sort.cuh"
+#include "kernels/selection/tokens.cuh"
 
 namespace jaxdecode::selection {
 
@@ -28,12 +30,6 @@ JD_INLINE Bracket Narrow(Source source, Weigh weigh, Range range, float span, We
 
 struct One {
   JD_INLINE Weight operator()(float) const { return 1; }
-};
-
-// The team's lists, and this block's place among them.
-struct Lists {
-  uint32_t count, own, offset;
-  Weight ahead;
 };
 
 }  // namespace detail
@@ -56,51 +52,12 @@ JD_INLINE Bracket FindByMass(Source source, Range range, Weight target, const Ma
   });
 }
 
-struct Gathered {
-  uint32_t count;  // may be more than a list holds, and nothing is listed then
-  Weight ahead;
-};
-
-// Lists the keys in `range` for SortGathered. Given `masses`, it also adds up the tokens whose
-// values lie above the range.
-template <typename Source, typename Weigh = std::nullptr_t>
-JD_INLINE Gathered Gather(Source source, Range range, Weigh masses = {}) {
-  constexpr bool kSums = std::is_same_v<Weigh, Masses>;
-  ListStorage& list = GetShared().search.list;
-  Key* found = team::Size() == 1 ? list.gathered : list.found;
-  if (threadIdx.x == 0) list.count = 0;
-  __syncthreads();
-  const auto append = [&](Key key, float) {
-    if (const uint32_t slot = atomicAdd(&list.count, 1); slot < kListCapacity) found[slot] = key;
-  };
-
-  const auto add_up = [&](Sum own) {
-    const auto peer = team::Exchange(Gathered{list.count, own.weight});
-    const uint32_t count = __reduce_add_sync(kAllLanes, peer.count);
-    const uint32_t offset = __reduce_add_sync(kAllLanes, Lane() < cluster::Rank() ? peer.count : 0);
-    return detail::Lists{count, list.count, offset,
-                         kSums ? Sum{peer.ahead}.AcrossWarp().weight : 0};
-  };
-  detail::Lists all;
-  if constexpr (kSums) {
-    Sum ahead;
-    source.Visit(range, append, [&](float value, bool allowed) {
-      ahead.weight += masses(allowed & (value > ValueOf(range.hi)) ? value : -INFINITY);
-    });
-    all = team::WithMerged(ahead, add_up);
-  } else {
-    source.Visit(range, append);
-    all = team::ByFirstWarp([&] { return add_up({}); });
-  }
-  if (team::Size() > 1 && all.count <= kListCapacity) {
-    team::Deliver(found, all.own, list.gathered + all.offset, all.count);
-  }
-  return {all.count, all.ahead};
-}
-
+// Lists the keys in `range` for SortGathered, and counts them.
 template <typename Source>
-JD_RARE uint32_t GatherRarely(Source source, Range range) {
-  return Gather(source, range).count;
+JD_INLINE uint32_t Gather(Source source, Range range) {
+  const List list;
+  source.Visit(range, [&](Key key, float) { list.Add(key); });
+  return list.Close();
 }
 
 // Calls emit(keys, count, first_rank) in the first block with the best `k` keys in order, in one
@@ -117,7 +74,7 @@ JD_INLINE uint32_t ForBest(Source source, uint32_t k, Range range, Emit emit) {
   Key lo = range.lo;
 #pragma unroll 1
   while (true) {
-    const uint32_t count = Gather(source, {lo, range.hi}).count;
+    const uint32_t count = Gather(source, {lo, range.hi});
     if (count > kListCapacity) {
       const uint32_t wanted = min(k - done, kMaxListed);
       lo = FindByCount(source, range, wanted, kListCapacity - wanted).range.lo;

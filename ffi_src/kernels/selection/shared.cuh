@@ -1,4 +1,4 @@
-// The shared memory of every selection kernel: about 70 KB, at any vocabulary size.
+// The shared memory of every selection kernel: about 80 KB, at any vocabulary size.
 #pragma once
 
 #include "kernels/selection/reader.cuh"
@@ -21,11 +21,8 @@ struct TeamStorage {
 struct RowStorage {
   RowView view;
   float maxima[kSummaries];
-};
-
-union HistogramStorage {
-  Weight bins[kBins];
-  uint4 counts[kLanes];
+  uint16_t queued[kSummaries];  // the summaries that a visit rereads, by index
+  uint32_t queued_by_warp[kWarps];
 };
 
 struct SortStorage {
@@ -34,19 +31,21 @@ struct SortStorage {
   uint8_t buckets[kListCapacity];
 };
 
-struct ListStorage {
-  Key found[kListCapacity];     // by this block
-  Key gathered[kListCapacity];  // from the whole team, in its first block
+// Each has room for the zeros that a sort pads it with.
+struct alignas(16) ListStorage {
+  Key found[kListCapacity + kLanes];     // by this block
+  Key gathered[kListCapacity + kLanes];  // from the whole team, in its first block
   uint32_t count;
 };
 
 struct Shared {
   TeamStorage team;
   RowStorage row;
+  uint4 counts[kLanes];  // a guess's histogram
   union {
     float2 sums[kSummaries];  // from a row's scan until its total mass is taken
     struct {
-      HistogramStorage histogram;
+      Weight bins[kBins];
       union {
         ListStorage list;
         uint4 copies[kBins * kBinCopies / 4];

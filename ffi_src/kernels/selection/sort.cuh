@@ -9,24 +9,33 @@
 namespace jaxdecode::selection {
 namespace detail {
 
-JD_INLINE int CountAhead(Key key, const Key* keys, int first, int end, int step) {
-  int ahead = 0;
-#pragma unroll 8
-  for (int i = first; i < end; i += step) ahead += keys[i] > key;
-  return ahead;
+// Compares kSortStep keys at each `stride`, from an even `first`. Zeros must follow the list.
+JD_INLINE int CountAhead(Key key, const Key* keys, int first, int end, int stride) {
+  struct alignas(16) Keys {
+    Key keys[kSortStep];
+  };
+  int negated[2] = {};
+#pragma unroll 1
+  for (int i = first; i < end; i += stride) {
+    const Keys others = *reinterpret_cast<const Keys*>(keys + i);
+#pragma unroll
+    for (int j = 0; j < kSortStep; ++j)
+      negated[j % 2] = SubtractIfLess(negated[j % 2], key, others.keys[j]);
+  }
+  return -negated[0] - negated[1];
 }
 
 JD_INLINE void RankPairs(const Key* keys, int count, Key* sorted) {
   static_assert(kThreads == 2 * kDirectSort);
   const int i = threadIdx.x / 2, half = threadIdx.x % 2;
   const Key key = i < count ? keys[i] : 0;
-  int rank = CountAhead(key, keys, half, i < count ? count : 0, 2);
+  int rank = CountAhead(key, keys, half * kSortStep, i < count ? count : 0, 2 * kSortStep);
   rank += __shfl_xor_sync(kAllLanes, rank, 1);
   if (i < count && half == 0) sorted[rank] = key;
   __syncthreads();
 }
 
-inline JD_RARE void SortLong(int count) {
+JD_INLINE void SortLong(int count) {
   constexpr int kBuckets = kDirectSort, kEach = kListCapacity / kThreads;
   auto& [splitters, starts, buckets] = GetShared().search.sort;
   Key *keys = GetShared().search.list.gathered, *spare = GetShared().search.list.found;
@@ -35,6 +44,8 @@ inline JD_RARE void SortLong(int count) {
   const uint32_t samples = min(kBuckets - 1, count / 8), t = threadIdx.x;
   if (t < samples) {
     spare[t] = keys[t * count / samples + __umulhi(t * t * 0x9e3779b9u, count / samples)];
+  } else {
+    spare[t] = 0;
   }
   if (t < kBuckets) splitters[t] = 0;
   if (t <= kBuckets) starts[t] = 0;
@@ -42,7 +53,7 @@ inline JD_RARE void SortLong(int count) {
   RankPairs(spare, samples, splitters);
 
   Key own[kEach];
-  int bucket[kEach] = {}, slot[kEach];
+  int bucket[kEach] = {}, slot[kEach] = {};
 #pragma unroll
   for (int j = 0; j < kEach; ++j) own[j] = j * kThreads + t < count ? keys[j * kThreads + t] : 0;
 #pragma unroll
@@ -71,15 +82,16 @@ inline JD_RARE void SortLong(int count) {
     const int to = starts[bucket[j]] + slot[j];
     spare[to] = own[j], buckets[to] = bucket[j];
   }
+  if (t < kSortStep) spare[count + t] = 0;
   __syncthreads();
 
   // A warp ranks 32 neighbours against all their buckets, so its lanes read the same keys.
 #pragma unroll 1
   for (int from = Warp() * kLanes; from < count; from += kThreads) {
-    const int first = starts[buckets[from]],
+    const int first = starts[buckets[from]] & ~1,
               end = starts[buckets[min(from + kLanes, count) - 1] + 1];
     const Key key = spare[min(from + Lane(), count - 1)];
-    const int rank = first + CountAhead(key, spare, first, end, 1);
+    const int rank = first + CountAhead(key, spare, first, end, kSortStep);
     if (from + Lane() < count) keys[rank] = key;
   }
   __syncthreads();

@@ -16,7 +16,7 @@ JD_INLINE int Size() { return cluster::Size(); }
 JD_INLINE bool Leads() { return cluster::Rank() == 0; }
 JD_INLINE int Warps() { return Size() * kWarps; }
 // Neighbouring warps lie in different blocks, which spreads a row's crowded low ids.
-JD_INLINE int WarpIndex() { return Warp() * Size() + cluster::Rank(); }
+JD_INLINE int WarpIndex(int warp = Warp()) { return warp * Size() + cluster::Rank(); }
 
 // Announces this block to its peers. Join must follow, and work between the two is free.
 JD_INLINE void Start() {
@@ -147,16 +147,12 @@ JD_INLINE auto WithMerged(T value, Work work) {
   });
 }
 
+// Merges every thread's value. A block that is `alone` merges only its own threads'.
 template <typename T>
-JD_INLINE T BlockReduce(T value) {
-  return WithMerged(value, [](T merged) { return merged; });
-}
-
-// Merges every thread's value.
-template <typename T>
-JD_INLINE T Reduce(T value) {
-  return WithMerged(value,
-                    [](T merged) { return Size() == 1 ? merged : Exchange(merged).AcrossWarp(); });
+JD_INLINE T Reduce(T value, bool alone = false) {
+  return WithMerged(value, [&](T merged) {
+    return alone || Size() == 1 ? merged : Exchange(merged).AcrossWarp();
+  });
 }
 
 // A block's: the sum over the threads before this one, and over all.

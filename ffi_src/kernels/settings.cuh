@@ -1,0 +1,62 @@
+// A row's temperature, top-k, top-p and min-p.
+#pragma once
+
+#include "kernels/sample.h"
+#include "kernels/selection/tempering.cuh"
+
+namespace jaxdecode::selection {
+
+using Numbers = uint2[kNumbers];
+
+// A block's: brings the row's numbers to shared memory. Each has its own warp, or the loads would
+// wait for each other.
+JD_INLINE const Numbers& LoadNumbers(const FilterArgs& args, uint32_t row) {
+  static_assert(kNumbers <= kWarps);
+  __shared__ Numbers numbers;
+  if (const int which = kWarps - 1 - Warp(); which < kNumbers) {
+    uint2 words{which == kTopP ? __float_as_uint(1.0f) : 0, 0};
+    if (const Rows<const uint32_t> source = args.numbers[which]) {
+      const uint32_t* first = source[row];
+      words = {first[0], first[which >= kKey]};
+    }
+    if (Lane() == 0) numbers[which] = words;
+  }
+  __syncthreads();
+  return numbers;
+}
+
+struct Settings {
+  float temperature, top_p, min_p;
+  uint32_t top_k;  // 0 is off
+
+  JD_INLINE Settings(const Numbers& numbers, int32_t width) {
+    temperature = __uint_as_float(numbers[kTemperature].x);
+    if (temperature > kMaxTemperature) temperature = kMaxTemperature;
+    top_p = __uint_as_float(numbers[kTopP].x), min_p = __uint_as_float(numbers[kMinP].x);
+    const int32_t k = numbers[kTopK].x;
+    top_k = k > 0 && k < width ? k : 0;
+  }
+
+  JD_INLINE bool Valid(float top) const {
+    return IsValid(top, temperature) && !isnan(top_p) && min_p >= 0 && min_p <= 1;
+  }
+  JD_INLINE bool Greedy(float top) const { return top_p <= 0 || IsGreedy(top, temperature); }
+  JD_INLINE bool KeepsAll() const { return top_k == 0 && top_p >= 1 && min_p <= 0; }
+  // Whether Filter will ask for the row's total mass.
+  JD_INLINE bool NeedsTotal() const {
+    return top_k == 0 && top_p > 0 && top_p < 1 && temperature != 0;
+  }
+
+  JD_INLINE Key MinPFloor(float top) const {
+    if (min_p <= 0) return 0;
+    return LowestKey(min_p == 1 ? top : __fadd_ru(top, temperature * logf(min_p)));
+  }
+
+  // A token is kept if the mass ahead of it is less than this.
+  JD_INLINE Weight Target(Weight total) const {
+    if (top_p >= 1) return ~Weight{0};
+    return __double2ull_ru(static_cast<double>(top_p) * static_cast<double>(total));
+  }
+};
+
+}  // namespace jaxdecode::selection
