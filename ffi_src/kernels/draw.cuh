@@ -31,7 +31,7 @@ JD_INLINE void Threefry(uint2 key, uint2 (&xs)[kCount]) {
 
 struct Noise {
   uint2 key;
-  unsigned long long counter;
+  Word counter;
   uint32_t coarse;  // as in SampleArgs
 
   JD_INLINE float SmallestTail() const { return coarse ? 0x1p-23f : 0x1p-65f; }
@@ -161,7 +161,7 @@ class Draw {
     return fabsf(top_score_) < 0x1p19f ? Exp2((top_score_ - score + slack) * kLog2E) : INFINITY;
   }
 
-  Noise noise_;
+  const Noise& noise_;
   Masses masses_;
   float temperature_, top_score_;
   float reach_;  // of the score to beat

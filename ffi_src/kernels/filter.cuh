@@ -16,7 +16,7 @@ struct Kept {
   Key last = ~Key{0};
   // Whether there is a list. If so, the tokens down to `last` have been offered to the draw.
   bool listed = false;
-  Weight ahead = 0;  // the mass of those that were
+  Weight ahead = 0;  // the mass down to `last`. With no list, zero means unknown
   const Key* keys = nullptr;
   uint32_t first = 0, end = 0;
   Sum own;  // the mass of the thread's own part of the list
@@ -121,11 +121,24 @@ JD_INLINE Split SplitNucleus(Range range, Weight total, const Settings& settings
   }
 }
 
+// How many tokens are kept of a row in which all tie, as a padding row's do. Zero for any other
+// row. Searching among ties is far slower than this one pass.
+template <typename T>
+JD_RARE uint32_t KeptOfTies(Settings settings, Masses masses) {
+  const Tokens<T> tokens{};
+  const Range best{LowestKey(masses.top()), HighestKey(masses.top())};
+  if (team::Reduce(tokens.Count(best)).weight != tokens.size()) return 0;
+  const Weight count = settings.top_k ? min(settings.top_k, tokens.size()) : tokens.size();
+  const Weight each = masses(masses.top());
+  return min(count, (settings.Target(count * each) - 1) / each + 1);
+}
+
 }  // namespace detail
 
-// `draw` has Restart and Offer, as Draw does.
+// `draw` has Restart and Offer, as Draw does. `may_tie` hints that all tokens are equal.
 template <typename T, typename Drawer>
-JD_INLINE Kept Filter(const Settings& settings, const Masses& masses, Drawer& draw) {
+JD_INLINE Kept Filter(const Settings& settings, const Masses& masses, Drawer& draw,
+                      bool may_tie = false) {
   Range range = AllowedUpTo(masses.top());
   const uint32_t k = settings.top_k;
   Kept kept;
@@ -135,6 +148,10 @@ JD_INLINE Kept Filter(const Settings& settings, const Masses& masses, Drawer& dr
     const auto remember = [&](const Key* best, uint32_t, uint32_t) { kept.keys = best; };
     count = ForBest(Tokens<T>{}, k, range, remember);
   } else {
+    if (settings.KeepsAll()) return {range.lo, false, TotalMass(masses)};
+    if (const uint32_t ties = may_tie ? detail::KeptOfTies<T>(settings, masses) : 0) {
+      return {MakeKey(masses.top(), ties - 1), false, ties * masses(masses.top())};
+    }
     if (k != 0) {
       const auto cut = detail::CutByCount<T>(k, masses, settings.top_p < 1);
       range.lo = cut.first.key, total = cut.second.weight;

@@ -34,7 +34,8 @@ JD_INLINE uint32_t Sieve(Key floor, const Draw& draw) {
   };
   uint32_t dense = 0, losers = 0;
   units.ForSummaries(GetShared().row.maxima, [&](int slot, float top, bool real) {
-    const bool needed = real & (fminf(sample(slot), top) >= ValueOf(floor));
+    const bool needed =
+        real & (MakeKey(fminf(sample(slot), top), units.FirstTile(slot) * kTile) >= floor);
     dense |= (__popc(__ballot_sync(kAllLanes, needed)) >= kDenseSamples) << slot;
   });
 #pragma unroll 1
@@ -48,10 +49,9 @@ JD_INLINE uint32_t Sieve(Key floor, const Draw& draw) {
   return losers;
 }
 
-// Draws from the tokens down to `last`, and weighs them on the way.
-// Given their `mass`, they are the whole row, and a score to beat rules out most of them unseen. A
-// peaked row gets one from its likeliest tokens, which go first. Otherwise one is guessed from the
-// mass, and the row is drawn again if no token reaches it.
+// Draws from the tokens down to `last`. If their `mass` is zero it is added up on the way. If it is
+// known, a score to beat rules out most of them unseen. A peaked row gets one from its likeliest
+// tokens, which go first. Any other guesses one, and is drawn again if no token reaches it.
 template <typename T>
 JD_INLINE Drawn DrawFromRow(Key last, Weight mass, const Masses& masses, Draw& draw) {
   const Range all{last, HighestKey(masses.top())};
@@ -72,7 +72,7 @@ JD_INLINE Drawn DrawFromRow(Key last, Weight mass, const Masses& masses, Draw& d
     Sum weighed;
     const auto offer = [&](const auto& batch) {
       uint32_t wanted = (1 << batch.kSize) - 1;
-      if (!mass) {
+      if (last != AllowedUpTo(masses.top()).lo || !mass) {
 #pragma unroll
         for (int i = 0; i < batch.kSize; ++i) {
           const bool kept = batch.real(i) & (batch.key(i) >= last);
@@ -101,10 +101,14 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm) SampleKernel(const Sam
   const uint32_t index = team::Index();
   Scan<T> pass(ViewOf<T>(args.filter.logits, index));
   const Numbers& numbers = LoadNumbers(args.filter, index);
-  const Settings settings(numbers, args.filter.logits.width);
+  __shared__ Noise noise;  // in registers it would be spilled around every search
+  if (threadIdx.x == 0) {
+    noise = {numbers[kKey], Word{numbers[kCounter].x} << 32 | numbers[kCounter].y, args.coarse};
+  }
 
-  const float rate = RateOf(settings.temperature);
-  const bool summed = settings.NeedsTotal() || (settings.KeepsAll() && settings.temperature != 0);
+  const Settings early(numbers, args.filter.logits.width);
+  const float rate = RateOf(early.temperature);
+  const bool summed = early.NeedsTotal() || (early.KeepsAll() && early.temperature != 0);
   Both<MaxKey, Normaliser> scan;
   scan.first = pass.Run([&](Stage stage, const Group& x, float largest, Normaliser& sum) {
     if (stage == Stage::kRaw) scan.second.Add(x, largest, kLog2E);
@@ -113,37 +117,39 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm) SampleKernel(const Sam
   const Key own_best = scan.first.key;
   scan = team::Reduce(scan);
   const float top = ValueOf(scan.first.key);
+  const Settings settings(numbers, args.filter.logits.width);  // the scan has no room to keep them
 
   // Whichever thread holds the result writes it, with no need to read the token again.
-  uint32_t token = 0;
-  float value = top, logprob = 0;
-  const bool valid = settings.Valid(top);
-  if (!valid) {
-    if (!team::Leads() || threadIdx.x != 0) return;
-  } else if (settings.Greedy(top)) {
+  const auto write = [&](uint32_t token, float value, float logprob) {
+    const bool valid = !isnan(value);
+    if (valid && args.filter.logits.bias) value = Reader<T>(ScannedRow()).Raw(token);
+    args.token[index] = token;
+    args.logprob[index] = logprob;
+    args.raw_logprob[index] = (value - scan.second.top) - logf(scan.second.sum);
+    args.valid[index] = valid;
+  };
+  if (!settings.Valid(top)) {
+    if (team::Leads() && threadIdx.x == 0) write(0, NAN, NAN);
+    return;
+  }
+  if (settings.Greedy(top)) {
     if (!__any_sync(kAllLanes, own_best == scan.first.key)) return;
-    token = BestId<T>(scan.first);
-    if (Lane() != 0) return;
-  } else {
-    const Masses masses(top, rate, ScannedRow().width);
-    const Word counter = Word{numbers[kCounter].x} << 32 | numbers[kCounter].y;
-    Draw draw({numbers[kKey], counter, args.coarse}, masses, settings.temperature);
-    const Kept kept = Filter<T>(settings, masses, draw);
-    const bool alone = kept.last > HighestKey(top);
-    if (alone && !team::Leads()) return;
-    const Weight mass = settings.KeepsAll() ? TotalMass(masses) : 0;
-    const Drawn drawn = kept.listed ? DrawFromList(kept, alone, draw)
-                                    : DrawFromRow<T>(kept.last, mass, masses, draw);
-    if (draw.best().key != drawn.first.key) return;
-    token = IdOf(drawn.first.key), value = draw.best_value();
-    logprob = (value - top) / settings.temperature - logf(masses.ToRatio(drawn.second.weight));
+    if (const uint32_t token = BestId<T>(scan.first); Lane() == 0) write(token, top, 0);
+    return;
   }
 
-  if (valid && args.filter.logits.bias) value = Reader<T>(ScannedRow()).Raw(token);
-  args.token[index] = token;
-  args.logprob[index] = valid ? logprob : NAN;
-  args.raw_logprob[index] = valid ? (value - scan.second.top) - logf(scan.second.sum) : NAN;
-  args.valid[index] = valid;
+  const Masses masses(top, rate, ScannedRow().width);
+  Draw draw(noise, masses, settings.temperature);
+  const bool may_tie = scan.second.sum >= ScannedRow().width;
+  const Kept kept = Filter<T>(settings, masses, draw, may_tie);
+  const bool alone = kept.last > HighestKey(top);
+  if (alone && !team::Leads()) return;
+
+  const Drawn drawn = kept.listed ? DrawFromList(kept, alone, draw)
+                                  : DrawFromRow<T>(kept.last, kept.ahead, masses, draw);
+  if (draw.best().key != drawn.first.key) return;
+  const float value = draw.best_value(), log_mass = logf(masses.ToRatio(drawn.second.weight));
+  write(IdOf(drawn.first.key), value, (value - top) / settings.temperature - log_mass);
 }
 
 }  // namespace

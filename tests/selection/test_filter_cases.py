@@ -52,6 +52,21 @@ def test_a_row_of_ties_keeps_the_lowest_ids(implementation):
     assert kept(filtered) == [list(range(n)) for n in (50, 32768, 40000, 20000)]
 
 
+@pytest.mark.parametrize("exception", [0, -1e-9, -np.inf])
+def test_a_row_of_ties_draws_among_the_lowest_ids(implementation, exception):
+    # Ties have a short cut, which one token that is a hair lower must not take.
+    logits = np.zeros((8, 20000), np.float32)
+    logits[:, 1] = exception
+    options = {
+        "top_k": [3, 0, 0, 5000, 5000, 0, 19999, 0],
+        "top_p": [1, 1.6e-4, 0.25001, 1, 0.5001, 1, 1, 0.99999],
+        "min_p": [0, 0, 0, 0, 0.5, 0.5, 0, 0],
+        "vocab_size": [20000] * 6 + [700] * 2,
+    }
+    for key in jax.random.split(KEY, 8):
+        check_sample(logits, implementation, key, **options)
+
+
 def test_tiny_temperatures_are_greedy(implementation):
     logits = np.array([[10, 20]] * 3, np.float16)
     temperature = [1e-4, 1e-38, 0]

@@ -69,6 +69,13 @@ struct Tokens {
     });
   }
 
+  // How many of the block's tokens with a value in the range this thread comes across.
+  JD_INLINE Sum Count(Range range) const {
+    Sum count;
+    ForHits(range, 0, [&](uint32_t, uint32_t hits, bool) { count.weight += __popc(hits); });
+    return count;
+  }
+
   // Whole warps call visit(batch) with the tokens whose value is in the range, whatever their id.
   // `skipped` has a bit for each of this thread's slots to leave out.
   template <typename Visitor>
