@@ -19,7 +19,6 @@ cudaError_t FilterLogits(const Call& call) {
 
 cudaError_t Sample(const Call& call) {
   const SampleArgs args{FilterOf(call),
-
                         call.attribute("fine") ? 0 : ~0u,
                         call.result(0).rows<int32_t>().data,
                         call.result(1).rows<float>().data,

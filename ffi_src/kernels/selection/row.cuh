@@ -37,8 +37,7 @@ struct Units {
   }
 
   // Calls use(slot, summary, real) with this thread's entries of `summaries`, a few at a time.
-  // Those
-  // past its last are not real.
+  // Those past its last are not real.
   template <typename Value, typename Use>
   JD_INLINE void ForSummaries(const Value (&summaries)[kSummaries], Use use) const {
     static_assert(kSummaries % (kSummaryBatch * kThreads) == 0);

@@ -43,7 +43,7 @@ struct Shared {
   RowStorage row;
   uint4 counts[kLanes];  // a guess's histogram
   union {
-    float2 sums[kSummaries];  // from a row's scan until its total mass is taken
+    float2 sums[kSummaries];  // from a row's scan until the first list or histogram
     struct {
       Weight bins[kBins];
       union {

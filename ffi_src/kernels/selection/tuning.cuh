@@ -59,7 +59,8 @@ struct RowWork {
 };
 
 // Shapes a launch of `rows` teams. Each is as large as the device can hold with all running at
-// once, up to the blocks that have work. Without clusters a team is one block.
+// once, up to the blocks that have work. Uneven rows may take two waves of larger teams instead.
+// Without clusters a team is one block.
 cudaError_t PlanTeams(const void* kernel, size_t shared_bytes, int64_t rows, RowWork work,
                       LaunchShape* shape);
 
