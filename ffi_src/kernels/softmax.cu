@@ -34,7 +34,9 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm) SoftmaxKernel(const So
   const float total = masses.ToRatio(TotalMass(masses));
   const float inverse = 1 / total, log_total = logf(total), nats = rate / kLog2E;
   WriteRow<T>(args.out[index], width, [&](uint32_t, float value) {
-    return args.log ? (value - top) * nats - log_total : masses.Ratio(value) * inverse;
+    if (!args.log) return masses.Ratio(value) * inverse;
+    // Halves, or the difference could overflow where a temperature would bring it back.
+    return (value / 2 - top / 2) * (2 * nats) - log_total;
   });
 }
 

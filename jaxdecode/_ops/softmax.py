@@ -26,7 +26,11 @@ def _twin(
         valid = jnp.where(finished, (eos_id >= 0) & (eos_id < x.shape[-1]), valid)
         certain, token = certain | finished, jnp.where(finished, eos_id, token)
     one_hot = jnp.where(options.token_ids(x) == token[..., None], np.float32(0), -np.inf)
-    log_weight = jnp.where((certain | ~valid)[..., None], one_hot, row.log_weight(x))
+    log_weight = row.log_weight(x)
+    if log:  # a temperature can bring back a difference that overflowed
+        apart = row.scale(x) - row.scale(row.top[..., None])
+        log_weight = jnp.where(jnp.isinf(log_weight), apart, log_weight)
+    log_weight = jnp.where((certain | ~valid)[..., None], one_hot, log_weight)
     total = jnp.exp(log_weight).sum(-1, keepdims=True)
     result = log_weight - jnp.log(total) if log else jnp.exp(log_weight) / total
     return (jnp.where(valid[..., None], result, jnp.nan),)

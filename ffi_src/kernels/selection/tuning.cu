@@ -60,8 +60,8 @@ cudaError_t PlanTeams(const void* kernel, size_t shared_bytes, int64_t rows, Row
   while (size > 1 && capacity[size] < rows) --size;
   // When all rows start at once the slowest sets the time, so halving it is worth a second wave.
   if (work.uneven && size == 1 && largest == kMaxTeam && rows <= 2 * capacity[2]) size = 2;
-  // An early start came with clusters, and to CUDA graphs with CUDA 12.3.
-  const bool early = work.awaits && capacity[2] > 0 && CUDART_VERSION >= 12030;
+  // An early start came with clusters.
+  const bool early = work.awaits && capacity[2] > 0;
   *shape = {dim3(rows, size), kThreads, shared_bytes, size, early};
   return cudaSuccess;
 }
