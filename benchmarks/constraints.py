@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxdecode as jd
+from benchmarks import timing
 from jaxdecode.constraints import Choices, Grammar, JsonSchema
 from jaxdecode.demo import Tokenizer
 
@@ -50,8 +51,8 @@ def _model(state: Any, tokens: jax.Array, step: jax.Array) -> tuple[Any, jax.Arr
     return (logits, total), logits
 
 
-def _timer(strategy: Any, batch: int, calls: int) -> Callable[[], float]:
-    """Times a step. It queues `calls` generations, so that the device does not wait for Python."""
+def _runner(strategy: Any, batch: int, calls: int) -> Callable[[], object]:
+    """A run that queues `calls` generations, so that the device does not wait for Python."""
     logits = jax.random.normal(jax.random.key(0), (batch, WIDTH), jnp.bfloat16)
     strategy, key = jax.device_put(strategy), jax.random.key(1)
 
@@ -63,20 +64,14 @@ def _timer(strategy: Any, batch: int, calls: int) -> Callable[[], float]:
 
     if not (np.asarray(decode(strategy, logits, key)[1]) == strategy.max_new_tokens).all():
         raise RuntimeError("a row ended early, which would flatter the figure")
-
-    def step_us() -> float:
-        start = time.perf_counter()
-        jax.block_until_ready([decode(strategy, logits, key) for _ in range(calls)])
-        return (time.perf_counter() - start) / calls / strategy.max_new_tokens * 1e6
-
-    return step_us
+    return lambda: jax.block_until_ready([decode(strategy, logits, key) for _ in range(calls)])
 
 
 def _compare(case: str, strategies: dict[str, Any], batch: int, calls: int) -> Iterator[dict]:
-    """The strategies take turns, since they differ by less than the host's speed drifts."""
-    timers = [_timer(strategy, batch, calls) for strategy in strategies.values()]
-    times = np.median([[timer() for timer in timers] for _ in range(_TIMED_RUNS)], axis=0)
-    for name, us in zip(strategies, times.tolist(), strict=True):
+    runs = [_runner(strategy, batch, calls) for strategy in strategies.values()]
+    medians = timing.seconds_in_turns(runs, _TIMED_RUNS)
+    for (name, strategy), seconds in zip(strategies.items(), medians, strict=True):
+        us = seconds / calls / strategy.max_new_tokens * 1e6
         yield {"op": "generate step", "case": f"{case}, V={WIDTH}", "contender": name, "us": us}
 
 

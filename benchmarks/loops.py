@@ -7,7 +7,6 @@ The weights and the prompt's cache are seeded noise, and prefill is neither run 
 import dataclasses
 import functools
 import os
-import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -141,23 +140,11 @@ class _Program:
         self._cache = cache or self._cache
         return tokens.block_until_ready()
 
-    def seconds(self, inputs: tuple[Array, Array]) -> float:
-        start = time.perf_counter()
-        self(inputs)
-        return time.perf_counter() - start
-
     def peak_bytes(self) -> int:
         """Weights, cache, results and scratch."""
         memory = self._compiled.memory_analysis()
         held = memory.argument_size_in_bytes + memory.output_size_in_bytes
         return held - memory.alias_size_in_bytes + memory.temp_size_in_bytes
-
-
-def _step_seconds(case: _Case, programs: list[_Program]) -> np.ndarray:
-    """The programs take turns, so that a drift in the card's speed falls on all alike."""
-    inputs = jax.block_until_ready(case.inputs(0))
-    times = [[program.seconds(inputs) for program in programs] for _ in range(_TIMED_RUNS)]
-    return np.median(times, axis=0) / case.steps
 
 
 def _check(case: _Case, ours: _Program, plain: _Program) -> None:
@@ -244,8 +231,11 @@ def run(tiny: bool = False) -> Iterator[dict]:
         programs = {jd.default_implementation(): ours, PLAIN: plain}
         if isinstance(case.model, Model):  # the trivial one would time only its launches
             programs[ALONE] = alone
-        seconds = _step_seconds(case, list(programs.values())).tolist()
-        for (contender, program), step_seconds in zip(programs.items(), seconds, strict=True):
+        inputs = jax.block_until_ready(case.inputs(0))
+        runs = [functools.partial(program, inputs) for program in programs.values()]
+        medians = timing.seconds_in_turns(runs, _TIMED_RUNS)
+        for (contender, program), seconds in zip(programs.items(), medians, strict=True):
+            step_seconds = seconds / case.steps
             yield {
                 "op": "beam search loop" if case.beams else "top-p loop",
                 "case": f"{case.name}, {size}",

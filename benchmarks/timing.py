@@ -6,7 +6,7 @@ side pays for Python. Inputs stay in L2 where they fit, as logits do after the o
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -26,6 +26,12 @@ def _seconds(run: Callable[[], object]) -> float:
 def _median_us(run: Callable[[], object], calls: int) -> float:
     repeats = _REPEATS if _seconds(run) < 0.1 else 1  # long runs vary little
     return statistics.median(_seconds(run) for _ in range(repeats)) / calls * 1e6
+
+
+def seconds_in_turns(runs: Sequence[Callable[[], object]], repeats: int) -> list[float]:
+    """Each run's median. They take turns, so that a drift in speed falls on all alike."""
+    rounds = [[_seconds(run) for run in runs] for _ in range(repeats)]
+    return [statistics.median(times) for times in zip(*rounds, strict=True)]
 
 
 class Loop:
