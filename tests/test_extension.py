@@ -75,7 +75,10 @@ def test_without_kernels_the_default_warns_once_and_cuda_raises(setup, reason):
 def test_an_extension_from_a_newer_jaxlib_is_refused_and_jax_still_starts(tmp_path):
     # It has no `handlers`, so the import fails if jaxdecode tries to register one.
     newer = tmp_path / "newer.py"
-    newer.write_text('jaxlib_version, architectures = "0.100.0", "90"')
+    newer.write_text(
+        'jaxlib_version, architectures = "0.100.0", "90"\n'
+        "cuda_version, driver_version = 13000, lambda: 13000"
+    )
     report = report_after(
         load_extension_from(newer),
         """

@@ -44,7 +44,7 @@ def _mismatch() -> str | None:
 
 def cuda_versions() -> tuple[int, int]:
     """The CUDA of the build, and the newest that the driver supports: 12010 is 12.1, and 0 none."""
-    if module is None or not hasattr(module, "cuda_version"):  # an editable install not yet rebuilt
+    if module is None:
         return 0, 0
     return module.cuda_version, module.driver_version()
 
