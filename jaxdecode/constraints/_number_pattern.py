@@ -36,6 +36,12 @@ def number_pattern(schema: Schema, integer: bool) -> str:
     return either(options)
 
 
+def within_bounds(value: float, schema: Schema) -> bool:
+    closed = schema.get("minimum", -math.inf) <= value <= schema.get("maximum", math.inf)
+    low, high = schema.get("exclusiveMinimum", -math.inf), schema.get("exclusiveMaximum", math.inf)
+    return closed and low < value < high
+
+
 def _scaled_bound(bounds: dict[str, float], sign: int, places: int) -> int | None:
     """The lowest (`sign` 1) or highest (-1) allowed value, in units of `10 ** -places`."""
     limits = []

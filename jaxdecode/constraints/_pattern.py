@@ -21,6 +21,9 @@ Ranges = tuple[tuple[int, int], ...]
 # All that UTF-8 can write, but for the noncharacter U+10FFFF, which `_dfa_worker` keeps for itself.
 _SCALARS: Ranges = ((0, 0xD7FF), (0xE000, sys.maxunicode - 1))
 _UNESCAPED: Ranges = ((0x20, 0x21), (0x23, 0x5B), (0x5D, sys.maxunicode))
+# A schema's patterns are ECMAScript's, where more characters end a line and U+FEFF is a space.
+_ECMA_DOT: Ranges = ((0, 0x09), (0x0B, 0x0C), (0x0E, 0x2027), (0x202A, sys.maxunicode))
+_NOT_FEFF: Ranges = ((0, 0xFEFE), (0xFF00, sys.maxunicode))
 _CATEGORIES = {
     items[0][1]: escape for escape, (op, items) in _parser.CATEGORIES.items() if op is _parser.IN
 }
@@ -99,6 +102,14 @@ def _members(source: str, flags: int) -> Ranges:
     return _intersect(tuple((run.start(), run.end() - 1) for run in runs), _SCALARS)
 
 
+def _members_to_all_validators(source: str, flags: int) -> Ranges:
+    # They disagree on whether \d and \w are ASCII: suit both.
+    ranges = _intersect(_members(source, flags), _members(source, flags | re.ASCII))
+    if source == "." and not flags & re.DOTALL:
+        return _intersect(ranges, _ECMA_DOT)
+    return _intersect(ranges, _NOT_FEFF) if r"\s" in source.lower() else ranges
+
+
 def _source(op: Any, value: Any) -> str:
     """A parsed character set, or an item of one, as a pattern again."""
     match op.name:
@@ -168,9 +179,8 @@ class _Writer:
         if op is _parser.LITERAL and not flags & re.IGNORECASE:
             ranges = _intersect(((value, value),), _SCALARS)
         else:
-            ranges = _members(_source(op, value), flags)
-            if self.in_json:  # Validators disagree on whether \d and \w are ASCII: suit both.
-                ranges = _intersect(ranges, _members(_source(op, value), flags | re.ASCII))
+            members = _members_to_all_validators if self.in_json else _members
+            ranges = members(_source(op, value), flags)
         return _one_of_in_json(ranges) if self.in_json else _one_of(ranges)
 
 
@@ -196,11 +206,17 @@ def translate_in_json(pattern: str, low: int, high: int | None) -> str:
     """
     parsed = _parse(pattern)
     items = list(parsed)
-    anchored = len(items) > 1 and items[0] in _STARTS and items[-1] in _ENDS
+
+    def write(around: str) -> str:
+        return _Writer(in_json=True).sequence(items, parsed.state.flags, around, around)
+
+    anything = repeat(JSON_CHARACTER, 0, None)
     shortest, longest = parsed.getwidth()
-    if shortest < low or (high is not None and not (anchored and longest <= high)):
+    # An edge with no anchor, in any alternative, takes text of any length.
+    if shortest < low or (high is not None and (longest > high or write("") != write(anything))):
         # A pattern cannot express an intersection, but one repeated set can take the bounds.
-        op, value = items[1] if anchored and len(items) == 3 else _STARTS[0]
+        one_item = len(items) == 3 and items[0] in _STARTS and items[2] in _ENDS
+        op, value = items[1] if one_item else _STARTS[0]
         if op not in _REPEATS or value[2].getwidth() != (1, 1):
             raise ValueError(
                 "with minLength or maxLength it must keep to them by itself or have the form "
@@ -210,5 +226,4 @@ def translate_in_json(pattern: str, low: int, high: int | None) -> str:
         if low > high:
             raise ValueError("no match has a length from minLength to maxLength")
         items[1] = (op, (low, high, value[2]))
-    anything = repeat(JSON_CHARACTER, 0, None)
-    return _Writer(in_json=True).sequence(items, parsed.state.flags, anything, anything)
+    return write(anything)

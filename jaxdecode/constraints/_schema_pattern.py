@@ -9,10 +9,11 @@ import contextlib
 import itertools
 import json
 import re
+from collections.abc import Sized
 from typing import Any
 
 from jaxdecode.constraints._dfa import too_large
-from jaxdecode.constraints._number_pattern import number_pattern
+from jaxdecode.constraints._number_pattern import number_pattern, within_bounds
 from jaxdecode.constraints._pattern import (
     JSON_CHARACTER,
     either,
@@ -123,6 +124,10 @@ def _counts(schema: Schema, what: str) -> tuple[int, int | None]:
     return low, high
 
 
+def _has_count(value: Sized, schema: Schema, what: str) -> bool:
+    return schema.get(f"min{what}", 0) <= len(value) <= schema.get(f"max{what}", len(value))
+
+
 def _types(schema: Schema) -> set[str]:
     types = schema.get("type", set(TYPES))
     return types & set(map(type_of, schema.get("enum"))) if "enum" in schema.keywords else types
@@ -130,9 +135,10 @@ def _types(schema: Schema) -> set[str]:
 
 def _exclusive(a: Schema, b: Schema) -> bool:
     """Whether their types or their listed values show that no value fits both."""
-    if "enum" in a.keywords and "enum" in b.keywords:
-        return not any(same(x, y) for x in a.get("enum") for y in b.get("enum"))
-    return not _types(a) & _types(b)
+    if not _types(a) & _types(b):
+        return True
+    listed = "enum" in a.keywords and "enum" in b.keywords
+    return listed and not any(same(x, y) for x in a.get("enum") for y in b.get("enum"))
 
 
 class _Writer:
@@ -196,16 +202,42 @@ class _Writer:
 
     def enum(self, schema: Schema) -> str:
         types = _types(schema)
-        values = [value for value in schema.get("enum") if type_of(value) in types]
-        for kind, keywords in _HINTS.items():
-            kinds = {kind, "integer"} if kind == "number" else {kind}
-            restricted = schema.keywords.keys() & set(keywords)
-            if restricted and kinds & set(map(type_of, values)):
-                fits = re.compile(self.of_type(schema, kind, _FREE_DEPTH)).fullmatch
-                values = [v for v in values if type_of(v) not in kinds or fits(_spell(v))]
+        values = [v for v in schema.get("enum") if type_of(v) in types and self.fits(v, schema)]
+        if "string" in types and schema.keywords.keys() & set(_HINTS["string"]):
+            matches = re.compile(self.string(schema)).fullmatch
+            values = [v for v in values if not isinstance(v, str) or matches(_spell(v)[1:-1])]
         if not values:
             raise Unsatisfiable(f"no value fits the schema at {schema.path}")
         return either([_constant(value) for value in values])
+
+    def fits(self, value: Any, schema: Schema) -> bool:
+        """Whether a listed value keeps to the keywords for numbers, arrays and objects.
+
+        Their patterns cannot say: they leave out valid spellings, such as 1e-05.
+        """
+        if isinstance(value, list):
+            pairs = itertools.combinations(value, 2) if schema.get("uniqueItems") else ()
+            return (
+                _has_count(value, schema, "Items")
+                and not any(same(a, b) for a, b in pairs)
+                and all(self.allows(item_schema(schema, i), item) for i, item in enumerate(value))
+            )
+        if isinstance(value, dict):
+            return (
+                _has_count(value, schema, "Properties")
+                and all(name in value for name in schema.get("required", []))
+                and all(self.allows(schema.child("propertyNames"), name) for name in value)
+                and all(self.allows(property_schema(schema, name), value[name]) for name in value)
+            )
+        return type_of(value) not in ("integer", "number") or within_bounds(value, schema)
+
+    def allows(self, schema: Schema, value: Any) -> bool:
+        try:
+            if schema.keywords:
+                self.value(both(Schema(schema.path, {"enum": [value]}), schema), 0)
+        except Unsatisfiable:
+            return False
+        return True
 
     def typed(self, schema: Schema, depth: int) -> str:
         types = schema.get("type")

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 from urllib.parse import unquote
@@ -85,9 +86,18 @@ def load_schema(schema: Any) -> Any:
             # Given bytes, `json` reads past a byte order mark.
             schema = json.loads(schema.encode() if isinstance(schema, str) else schema)
         plain = dict(schema) if isinstance(schema, Mapping) else schema
-        return json.loads(json.dumps(plain, allow_nan=False))
+        plain = json.loads(json.dumps(plain), object_hook=_without_infinite_default)
+        json.dumps(plain, allow_nan=False)
     except (TypeError, ValueError) as error:
         raise ValueError(f"not valid JSON: {error}") from None
+    return plain
+
+
+def _without_infinite_default(node: dict[str, Any]) -> dict[str, Any]:
+    """Pydantic writes a field's default even if it is inf or NaN, which JSON cannot hold."""
+    if isinstance(default := node.get("default"), float) and not math.isfinite(default):
+        del node["default"]
+    return node
 
 
 def resolve(root: Any) -> Schema:

@@ -32,6 +32,7 @@ SCHEMAS = [
     ({}, [None, 1.5, "a", [[1]], {"a": {"b": True}}]),
     ({"type": ["string", "null"], "minLength": 1, "maxLength": 2}, [None, "é😀", '"\n']),
     ({**STR, "pattern": "a|^b$"}, ["a", "xay", "b"]),
+    ({**STR, "pattern": "^a$|(^bc$)", "maxLength": 2}, ["a", "bc"]),
     ({**STR, "pattern": r'^["\\\x01].$'}, ['"a', "\\\\"]),
     ({**STR, "pattern": r"^\w+$", "minLength": 2, "maxLength": 3}, ["ab", "a_1"]),
     ({**INT, "minimum": -12, "exclusiveMaximum": 130}, [-12, 0, 129]),
@@ -144,6 +145,43 @@ def test_a_bound_holds_after_rounding_to_a_float():
     assert matches("1000000000000.001")
 
 
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"enum": [1e-5, 0.1234567, 0, 1, 1.0, 1e20, -1e-5, True], "minimum": 0, "maximum": 1},
+        {"enum": [1e-5, 0, 0.0, 1, "a"], "exclusiveMinimum": 0, "exclusiveMaximum": 1},
+        {**INT, "enum": [1.0, 1.5, 2], "maximum": 1e300},
+        {"enum": [[], [1], [1, "a"], ["a"], [1, 2, 3]], "prefixItems": [INT], "maxItems": 2},
+        {"enum": [[], [1, 1.0], [1, True], [[[[1]]]]], "uniqueItems": True, "minItems": 1},
+        {"enum": [[1, "a"], [None], [1e-5]], "items": {"oneOf": [{"type": "number"}, STR]}},
+        {"enum": [[{"a": 2}], [{"a": 3}]], "items": {"oneOf": [tagged(1), tagged(2)]}},
+        {
+            "enum": [{"b": 1, "a": 1}, {"a": 1, "c": 1}, {"a": 2}, {}],
+            **tagged(1),
+            "required": ["a"],
+        },
+        {"enum": [{"a": 1}, {"a": "b"}, {"a": 1, "b": 1}], "additionalProperties": INT},
+        {"enum": [{}, {"a": 1}, {"ab": 1}], "propertyNames": {"maxLength": 1}, "minProperties": 1},
+        {"enum": [1, "a", None], "oneOf": [INT, STR]},
+    ],
+)
+def test_an_enum_keeps_exactly_its_valid_values(schema):
+    matches = re.compile(_translate(schema)).fullmatch
+    is_valid = jsonschema.Draft202012Validator(schema).is_valid
+    for value in schema["enum"]:
+        assert bool(matches(json.dumps(value))) == is_valid(value), value
+
+
+@pytest.mark.parametrize(
+    ("pattern", "barred"),
+    [("^.$", "\n\r\u2028\u2029"), (r"^\S$", "\ufeff"), (r"^[^\s]$", "\ufeff")],
+)
+def test_a_pattern_holds_in_ecmascript_too(pattern, barred):
+    matches = re.compile(_translate({"pattern": pattern})).fullmatch
+    texts = [json.dumps(char, ensure_ascii=False) for char in "é" + barred]
+    assert list(filter(matches, texts)) == ['"é"']
+
+
 def test_every_subset_of_optional_properties():
     subsets = [s for n in range(6) for s in itertools.combinations("abcde", n)]
     for required in subsets:
@@ -189,6 +227,13 @@ def test_a_pydantic_model_parses_its_outputs():
     assert {type(Visit.model_validate_json(text).pet) for text in texts} == {Cat, Dog}
 
 
+def test_an_infinite_default_is_passed_over():
+    class Budget(pydantic.BaseModel):
+        limit: float = float("inf")
+
+    assert re.fullmatch(_translate(Budget), '{"limit": 1.5}')
+
+
 def test_text_with_a_bom_and_crlf():
     text = '\ufeff{\r\n  "const": "é"\r\n}\r\n'
     forms = [text, text[1:], text.encode(), text[1:].encode("utf-16")]
@@ -219,6 +264,7 @@ def doubling(keyword):
         ({"format": "date", "maxLength": 5}, "'format' at #"),
         ({"items": {"pattern": "(?=a)"}}, "'pattern' at #/items: look-around"),
         ({"pattern": "^a+b+$", "maxLength": 5}, "'pattern' at #: with minLength or maxLength"),
+        ({"pattern": "^a$|b", "maxLength": 5}, "'pattern' at #: with minLength or maxLength"),
         ({"allOf": [{"pattern": "a"}, {"pattern": "b"}]}, "'pattern' at #/allOf/1"),
         ({"minProperties": 2}, "'minProperties' at #"),
         ({"properties": {"a": INT, "b": INT}, "maxProperties": 1}, "'maxProperties' at #"),
