@@ -303,7 +303,9 @@ class BeamSearch(Strategy):
         if processed is not None:
             if bias is not None:
                 # Renormalises for the bias alone, so a processor that does nothing changes nothing.
-                scores = scores - jax.nn.logsumexp(by_entry(logits) + bias, axis=-1)
+                logprobs = by_entry(logits)
+                biased = jnp.where(logprobs == -np.inf, -np.inf, logprobs + bias)
+                scores = scores - jax.nn.logsumexp(biased, axis=-1)
             logits = processed
         if self.repetition_penalty is not None and state.generated is not None:
             logits = apply_penalties(

@@ -120,8 +120,10 @@ def test_processor_acts_on_log_probabilities_and_sees_each_beams_tokens(implemen
         check_entry(out, entry, processor=same, **options)
 
 
-def test_a_processor_that_does_nothing_changes_nothing():
-    search = jd.BeamSearch(num_beams=3, max_new_tokens=T, bias=BIAS[0], vocab_size=10)
+@pytest.mark.parametrize("on_padding", [0, np.inf, np.nan])
+def test_a_processor_that_does_nothing_changes_nothing(on_padding):
+    bias = jnp.asarray(BIAS[0]).at[10:].add(on_padding)
+    search = jd.BeamSearch(num_beams=3, max_new_tokens=T, bias=bias, vocab_size=10)
     assert_same(run(dataclasses.replace(search, processor=lambda x, state: x)), run(search))
 
 
