@@ -178,7 +178,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = _parser()
     try:
         _run(parser.parse_args(argv))
-    except (ValueError, OSError, ImportError, RuntimeError) as error:
+    except (ValueError, TypeError, OSError, ImportError, RuntimeError) as error:
         parser.error(str(error))
 
 

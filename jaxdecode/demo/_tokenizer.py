@@ -61,7 +61,7 @@ class Tokenizer:
         rows = [
             # A template writes its own special tokens.
             self._codec.encode(self._as_chat(text) if chat else text, add_special_tokens=not chat)
-            for text in ([prompts] if isinstance(prompts, str) else prompts)
+            for text in _as_texts(prompts)
         ]
         if not rows or not all(row.ids for row in rows):
             raise ValueError(f"a prompt must have at least one token, got {prompts!r}")
@@ -87,12 +87,25 @@ class Tokenizer:
                 strftime_now=datetime.datetime.now().strftime,
                 **self._special_tokens,
             )
-        except require("jinja2").TemplateError as error:
-            _refuse(str(error))
+        except Exception as error:  # a template's expressions can raise anything
+            raise ValueError(f"the model's chat template failed: {error}") from error
 
 
 def _refuse(reason: str) -> NoReturn:
-    raise ValueError(f"the model's chat template failed: {reason}")
+    raise ValueError(reason)
+
+
+def _as_texts(prompts: str | Sequence[str]) -> list[str]:
+    texts = [prompts] if isinstance(prompts, str) else list(prompts)
+    for text in texts:
+        # A chat template would print any other object into the prompt.
+        if not isinstance(text, str):
+            raise TypeError(f"prompts must be a string or a list of strings, got {prompts!r:.60}")
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise ValueError(f"a prompt must be valid Unicode: {error}") from None
+    return texts
 
 
 def _chat_template(source: Source, settings: dict[str, Any]) -> str | None:

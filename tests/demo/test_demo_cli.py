@@ -133,6 +133,8 @@ def test_a_schema_file_saved_on_windows_and_an_ascii_terminal(folder, tmp_path):
         (["--json-schema", __file__], "is not valid JSON"),
         (["--model", "/no/such/folder"], "neither a folder nor a model"),
         ([""], "at least one token"),
+        (["caf\udce9"], "a prompt must be valid Unicode"),
+        (["--top-k", 10**20], "top_k must be"),
     ],
 )
 def test_a_mistake_gets_one_line(demo, capsys, flags, message):

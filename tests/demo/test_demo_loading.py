@@ -100,10 +100,24 @@ def test_the_chat_template_is_found_wherever_it_is_kept(tmp_path, kept_as):
     assert tokenizer.decode(tokenizer.encode(["é", "long"])[0]) == "éb"
 
 
-def test_a_template_that_refuses_says_why(tmp_path):
-    (tmp_path / "chat_template.jinja").write_text("{{ raise_exception('needs a system turn') }}")
-    with pytest.raises(ValueError, match="chat template failed: needs a system turn"):
+@pytest.mark.parametrize(
+    ("template", "reason"),
+    [
+        ("{{ raise_exception('needs a system turn') }}", "needs a system turn"),
+        ("{{ messages[0].content + 1 }}", "can only concatenate"),
+    ],
+)
+def test_a_template_that_fails_says_why(tmp_path, template, reason):
+    (tmp_path / "chat_template.jinja").write_text(template)
+    with pytest.raises(ValueError, match=f"^the model's chat template failed: {reason}"):
         Tokenizer.load(write_byte_tokenizer(tmp_path)).encode("a")
+
+
+@pytest.mark.parametrize("prompts", [b"hi", [{"role": "user", "content": "hi"}]])
+def test_prompts_that_are_not_strings_are_refused(tmp_path, prompts):
+    (tmp_path / "chat_template.jinja").write_text(TEMPLATE)
+    with pytest.raises(TypeError, match="prompts must be a string or a list of strings"):
+        Tokenizer.load(write_byte_tokenizer(tmp_path)).encode(prompts)
 
 
 def test_eos_ids_prefer_the_generation_config(tmp_path):
