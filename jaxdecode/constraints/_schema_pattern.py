@@ -141,6 +141,16 @@ def _exclusive(a: Schema, b: Schema) -> bool:
     return listed and not any(same(x, y) for x in a.get("enum") for y in b.get("enum"))
 
 
+def _are_distinct_scalars(options: list[Schema]) -> bool:
+    """Shows a long list of titled constants to be exclusive, without comparing every pair."""
+    values = [value for option in options for value in option.get("enum", [])]
+    return (
+        all("enum" in option.keywords for option in options)
+        and not any(isinstance(value, list | dict) for value in values)
+        and len(set(values)) == len(values)
+    )
+
+
 class _Writer:
     """`depth` is how many more levels may open inside a value that has no schema."""
 
@@ -183,6 +193,8 @@ class _Writer:
         """The options of `oneOf`, each made to write a property that rules out the others."""
         rest = schema.without("oneOf")
         options = [flatten(both(rest, option), self.count) for option in schema.get("oneOf")]
+        if _are_distinct_scalars(options):
+            return options
         for a, b in itertools.combinations(options, 2):
             self.count()
             if _exclusive(a, b):

@@ -182,6 +182,12 @@ def test_a_pattern_holds_in_ecmascript_too(pattern, barred):
     assert list(filter(matches, texts)) == ['"é"']
 
 
+def test_one_of_thousands_of_constants():
+    options = [{"const": f"c{i}", "title": str(i)} for i in range(3000)]
+    matches = re.compile(_translate({"oneOf": options})).fullmatch
+    assert list(filter(matches, ['"c0"', '"c2999"', '"c3000"'])) == ['"c0"', '"c2999"']
+
+
 def test_every_subset_of_optional_properties():
     subsets = [s for n in range(6) for s in itertools.combinations("abcde", n)]
     for required in subsets:
@@ -258,6 +264,7 @@ def doubling(keyword):
         ({"anyOf": [NULL, {"uniqueItems": True}]}, "'uniqueItems' at #/anyOf/1"),
         *(({key: {}}, f"{key!r} at #") for key in ("if", "contains", "patternProperties")),
         ({"oneOf": [INT, {"type": "number"}]}, "'oneOf' at #: a value might fit both #/oneOf/0"),
+        ({"oneOf": [{"const": 1}, {"enum": [2, 1.0]}]}, "'oneOf' at #"),
         ({"oneOf": [tagged(1), tagged(1.0)]}, "'oneOf' at #"),
         ({"format": "regex"}, "'format' at #: 'regex' is not among"),
         ({"format": "date", "pattern": "1"}, "'format' at #"),
