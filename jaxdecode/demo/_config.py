@@ -75,6 +75,8 @@ def parse_config(given: Mapping[str, Any]) -> Config:
         )
     except KeyError as error:
         raise ValueError(f"the model's config has no {error}") from error
+    except (TypeError, ZeroDivisionError) as error:
+        raise ValueError(f"the model's config must give sizes above zero: {error}") from error
 
 
 def _rotary_frequencies(config: Mapping[str, Any], head_size: int) -> np.ndarray:

@@ -42,6 +42,7 @@ def test_old_and_new_config_spellings_agree(tmp_path):
         ({"hidden_act": "relu"}, "hidden_act must be 'silu'"),
         ({"quantization_config": {"bits": 4}}, "quantized"),
         ({"hidden_size": None}, "has no 'hidden_size'"),
+        ({"num_attention_heads": 0}, "must give sizes above zero"),
         ({"num_hidden_layers": 3}, "no tensor model.layers.2"),
         ({"vocab_size": 41}, r"embed_tokens.weight the shape \(41, 32\), got \(40, 32\)"),
     ],
