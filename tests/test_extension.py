@@ -1,6 +1,7 @@
 """What happens when the extension is there, missing, too new or broken, or the card is too old."""
 
 import importlib.machinery
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -91,6 +92,39 @@ def test_an_extension_from_a_newer_jaxlib_is_refused_and_jax_still_starts(tmp_pa
     )
     assert "built against jaxlib 0.100.0" in report["kernels"]
     assert report["implementation"] == "xla"
+
+
+@pytest.mark.parametrize(
+    ("architectures", "capability", "runs"),
+    [
+        ("90", "8.0", False),
+        ("86", "8.0", False),
+        ("80-real 86-real", "9.0", False),
+        ("100-real", "12.0", False),
+        ("80-real 86-real 90", "8.9", True),
+        ("80-real 86-real 90", "12.1", True),
+        ("80-virtual", "9.0", True),
+        ("100-real", "10.3", True),
+        ("native", "8.6", True),
+    ],
+)
+def test_a_build_serves_only_the_cards_that_it_has_code_for(
+    monkeypatch, architectures, capability, runs
+):
+    build = SimpleNamespace(
+        architectures=architectures,
+        jaxlib_version="0.1.0",
+        cuda_version=13000,
+        driver_version=lambda: 13000,
+    )
+    card = SimpleNamespace(device_kind="card", compute_capability=capability)
+    monkeypatch.setattr(extension, "module", build)
+    monkeypatch.setattr(extension, "_nvidia_cards", lambda: [card])
+    assert extension.default_implementation() == ("cuda" if runs else "xla")
+    if not runs:
+        advice = f"built for {architectures}, .* CUDAARCHS={capability.replace('.', '')}"
+        with pytest.raises(RuntimeError, match=advice):
+            extension.usable(required=True)
 
 
 def test_a_broken_extension_fails_the_import(tmp_path):

@@ -66,6 +66,19 @@ def _old_driver() -> str | None:
     )
 
 
+def _has_code(architectures: str, capability: str) -> bool:
+    """Whether a build for these CMake architectures may run on such a card."""
+    major, minor = _release(capability)[:2]
+    for architecture in architectures.split():
+        number, _, kind = architecture.partition("-")
+        if not number.isdigit():  # "native" and the like, where only a launch can tell
+            return True
+        # Machine code serves the rest of its own major version, and PTX every later card.
+        if int(number) <= 10 * major + minor and (kind != "real" or int(number) // 10 == major):
+            return True
+    return False
+
+
 def _absence() -> str | None:
     """Why there are no kernels for this machine's cards."""
     cards = _nvidia_cards()
@@ -77,6 +90,13 @@ def _absence() -> str | None:
             )
     if module is None:
         return _MISSING
+    for card in cards:
+        if not _has_code(module.architectures, card.compute_capability):
+            return (
+                f"jaxdecode's CUDA kernels were built for {module.architectures}, but this "
+                f"{card.device_kind} has compute capability {card.compute_capability}. Rebuild "
+                f"with CUDAARCHS={card.compute_capability.replace('.', '')}"
+            )
     return _old_driver() if cards else None
 
 

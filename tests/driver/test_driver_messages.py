@@ -1,5 +1,6 @@
 """What the compiled extension says with no NVIDIA driver, and with a stub of an old one."""
 
+import re
 import subprocess
 from pathlib import Path
 
@@ -36,6 +37,12 @@ def built_major():
     return extension.module.cuda_version // 1000
 
 
+def built_card():
+    """A card that this build has code for."""
+    number, *_ = *re.findall(r"\d+", extension.module.architectures), "90"
+    return pretend_card("NVIDIA GPU", f"{number[:-1]}.{number[-1]}")
+
+
 def test_the_report_says_that_there_is_no_driver():
     if extension.module.driver_version():
         pytest.skip("has a real driver")
@@ -48,7 +55,7 @@ def test_with_an_old_driver_the_default_warns_and_cuda_raises(stub_driver):
     stub_driver(built_major() - 1, 2)
     reason = rf"built with CUDA {built_major()}\..*supports only CUDA {built_major() - 1}\.2"
     report = report_after(
-        pretend_card("NVIDIA H100", "9.0"),
+        built_card(),
         f"""
         import jaxdecode as jd
         with pytest.warns(UserWarning, match={reason!r}):
@@ -64,7 +71,7 @@ def test_with_an_old_driver_the_default_warns_and_cuda_raises(stub_driver):
 
 def test_any_driver_of_the_same_major_version_will_do(stub_driver):
     stub_driver(built_major(), 0)
-    report = report_after(pretend_card("NVIDIA H100", "9.0"))
+    report = report_after(built_card())
     assert (report["kernels"], report["implementation"]) == ("ready", "cuda")
 
 
