@@ -30,19 +30,6 @@ __device__ uint4 Blend(uint4 logits, T banned, uint32_t allowed) {
   return logits;
 }
 
-// Whether a buffer's parts are evenly spaced for all `rows`, as they are if all rows share one.
-template <typename T>
-bool Strided(const Rows<T>& buffer, int64_t rows) {
-  return buffer.map.count == 1 || (buffer.map.repeat == 1 && buffer.map.count >= rows);
-}
-
-// `buffer[row]`. A thread has so little to do that the general lookup's branches would show.
-template <bool kStrided, typename T>
-__device__ T* PartOf(Rows<T> buffer, uint32_t row) {
-  if (kStrided) buffer.map = {1, UINT32_MAX, buffer.map.count == 1 ? 0 : buffer.map.step};
-  return buffer[row & INT32_MAX];  // no row is larger, and the compiler can now drop the modulo
-}
-
 // T is an unsigned integer as wide as a logit, so allowed logits keep every bit. A thread takes
 // `kHeld` vectors. With `kEager` it loads them without waiting to hear whether the mask needs them.
 // `kPlain` says that every buffer is strided and every row is selected.
@@ -53,9 +40,9 @@ __global__ void __launch_bounds__(lines::kBlock)
   constexpr uint32_t kAll = (1u << kPer) - 1;
   const uint32_t row = lines::GridRow(), width = args.width;
   if (row >= args.rows) return;
-  const T* in = static_cast<const T*>(PartOf<kPlain>(args.logits, row));
-  T* out = static_cast<T*>(PartOf<kPlain>(args.out, row));
-  const uint32_t* mask = PartOf<kPlain>(args.bitmask, row);
+  const T* in = static_cast<const T*>(args.logits.Part<kPlain>(row));
+  T* out = static_cast<T*>(args.out.Part<kPlain>(row));
+  const uint32_t* mask = args.bitmask.Part<kPlain>(row);
   const bool in_place = in == out, selected = kPlain || args.selected.value_or(row, uint8_t{1});
   if (in_place && !selected) return;
 
@@ -109,8 +96,8 @@ cudaError_t LaunchAs(const ApplyBitmaskArgs& args, T minus_inf, cudaStream_t str
 
 template <typename T>
 cudaError_t LaunchWith(const ApplyBitmaskArgs& args, T minus_inf, cudaStream_t stream) {
-  const bool plain = !args.selected && Strided(args.logits, args.rows) &&
-                     Strided(args.out, args.rows) && Strided(args.bitmask, args.rows);
+  const bool plain = !args.selected && args.logits.Strided(args.rows) &&
+                     args.out.Strided(args.rows) && args.bitmask.Strided(args.rows);
   if (!plain) return LaunchAs<T, kHeldWhenBusy, false, false>(args, minus_inf, stream);
   // While the card has threads to spare, the time is one thread's wait for memory, not the traffic.
   const int64_t vectors = args.rows * args.width / lines::kPerVector<T>;

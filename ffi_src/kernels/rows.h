@@ -38,6 +38,19 @@ struct Rows {
     return reinterpret_cast<T*>(reinterpret_cast<Byte*>(data) + map(row) * row_bytes);
   }
 
+  // Whether the parts of so many rows are evenly spaced, as they are if all rows share one.
+  bool Strided(int64_t rows) const {
+    return map.count == 1 || (map.repeat == 1 && map.count >= rows);
+  }
+
+  // The row's part, with no branch if `kStrided`, for threads with so little to do that one shows.
+  template <bool kStrided>
+  __host__ __device__ T* Part(uint32_t row) const {
+    Rows rows = *this;
+    if (kStrided) rows.map = {1, UINT32_MAX, map.count == 1 ? 0 : map.step};
+    return rows[row & INT32_MAX];  // no row is larger, and the compiler can now drop the modulo
+  }
+
   // The row's scalar, or `absent` for an operand that was not given.
   template <typename U>
   __host__ __device__ U value_or(uint32_t row, U absent) const {
