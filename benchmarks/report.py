@@ -45,7 +45,7 @@ def plot(rows: list[dict], card: str, path: Path) -> None:
             for library, times in best.items():
                 label = "jaxdecode" if library == "cuda" else library
                 panel.loglog(*zip(*sorted(times.items()), strict=True), "o-", label=label)
-            ticks = sorted(best["cuda"])
+            ticks = sorted(best["cuda"].keys() - {VOCAB - 1})  # which would overprint its neighbour
             panel.set_xticks(ticks, [str(x) for x in ticks], rotation=90 if axis == "vocab" else 0)
             panel.set_xticks([], minor=True)
             panel.set(title=mode, xlabel=axis, ylabel="µs a call")

@@ -75,6 +75,8 @@ def _cells(quick: bool) -> list[Cell]:
         cells += [Cell(*c) for c in product(both, [32], ["broad"], vocabs, dtypes)]
         cells += [Cell(both[0], b, k=k) for b, k in product((32, 256), (1, 256, 1024))]
         cells += [Cell(both[0], b, allowed=share) for b, share in product(BATCHES, (0.5, 0.0001))]
+        cells += [Cell(both[0], batch, vocab=VOCAB - 1) for batch in BATCHES]
+        cells += [Cell(both[1], BATCHES[-1], "equal", allowed=0.5)]
         cells += [Cell("mixed", batch) for batch in BATCHES[1:]]
     return list(dict.fromkeys(cells))
 

@@ -64,11 +64,12 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm) ListKernel(const Round
   if (!isfinite(score.running) || !isfinite(rate)) return pad_list(0);
 
   float unmasked = -INFINITY;
-  const MaxKey best = pass.Run([&](Stage stage, const Group& x, float largest, Normaliser& sum) {
+  const auto add = [&](Stage stage, const Group& x, float largest, Normaliser& sum) {
     if (stage != Stage::kBiased) return;
     unmasked = MaxOrNan(unmasked, largest);
     if (args.normalize) sum.Add(x, largest, kLog2E);
-  });
+  };
+  const MaxKey best = pass.Run(add, /*bans=*/false);
   const auto tops = team::Reduce(Both<MaxKey, MaxKey>{best, {HighestKey(unmasked)}});
   unmasked = ValueOf(tops.second.key);
   if (args.normalize ? !isfinite(unmasked) : isnan(unmasked)) return pad_list(0);

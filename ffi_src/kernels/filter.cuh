@@ -135,7 +135,8 @@ JD_RARE uint32_t KeptOfTies(Settings settings, Masses masses) {
 
 }  // namespace detail
 
-// `draw` has Restart and Offer, as Draw does. `may_tie` hints that all tokens are equal.
+// The scan must have summed the row's mass if the settings keep all or need the total. `draw` has
+// Restart and Offer, as Draw does. `may_tie` hints that all tokens are equal.
 template <typename T, typename Drawer>
 JD_INLINE Kept Filter(const Settings& settings, const Masses& masses, Drawer& draw,
                       bool may_tie = false) {

@@ -13,6 +13,15 @@ struct NoDraw {
 };
 
 template <typename T>
+JD_INLINE Key LastKept(const Settings& settings, const Masses& masses) {
+  NoDraw none;
+  const Kept kept = Filter<T>(settings, masses, none);
+  // The highest complement is the lowest key.
+  const MaxKey complement{~(kept.first < kept.end ? kept.keys[kept.end - 1] : kept.last)};
+  return kept.listed ? ~team::Reduce(complement).key : kept.last;
+}
+
+template <typename T>
 __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     FilterLogitsKernel(const FilterLogitsArgs args) {
   const uint32_t index = team::Index();
@@ -21,10 +30,10 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
 
   const float rate = RateOf(settings.temperature);
   const bool summed = settings.NeedsTotal();
-  const MaxKey best =
-      team::Reduce(pass.Run([&](Stage stage, const Group& x, float largest, Normaliser& sum) {
-        if (stage == Stage::kMasked && summed) sum.Add(x, largest, rate);
-      }));
+  const auto add = [&](Stage stage, const Group& x, float largest, Normaliser& sum) {
+    if (stage == Stage::kMasked && summed) sum.Add(x, largest, rate);
+  };
+  const MaxKey best = team::Reduce(pass.Run(add, /*bans=*/summed));
   const float top = ValueOf(best.key);
 
   Key cut = ~Key{0};
@@ -33,12 +42,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   if (valid && settings.Greedy(top)) {
     cut = MakeKey(top, BestId<T>(best));
   } else if (valid) {
-    const Masses masses(top, rate, ScannedRow().width);
-    NoDraw none;
-    const Kept kept = Filter<T>(settings, masses, none);
-    // The highest complement is the lowest key.
-    const MaxKey complement{~(kept.first < kept.end ? kept.keys[kept.end - 1] : kept.last)};
-    cut = kept.listed ? ~team::Reduce(complement).key : kept.last;
+    cut = settings.KeepsAll() ? 0 : LastKept<T>(settings, Masses(top, rate, ScannedRow().width));
     divisor = settings.temperature;
   }
 

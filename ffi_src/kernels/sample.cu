@@ -110,10 +110,11 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm) SampleKernel(const Sam
   const float rate = RateOf(early.temperature);
   const bool summed = early.NeedsTotal() || (early.KeepsAll() && early.temperature != 0);
   Both<MaxKey, Normaliser> scan;
-  scan.first = pass.Run([&](Stage stage, const Group& x, float largest, Normaliser& sum) {
+  const auto add = [&](Stage stage, const Group& x, float largest, Normaliser& sum) {
     if (stage == Stage::kRaw) scan.second.Add(x, largest, kLog2E);
     if (stage == Stage::kMasked && summed) sum.Add(x, largest, rate);
-  });
+  };
+  scan.first = pass.Run(add, /*bans=*/summed);
   const Key own_best = scan.first.key;
   scan = team::Reduce(scan);
   const float top = ValueOf(scan.first.key);

@@ -42,7 +42,7 @@ struct Settings {
   }
   JD_INLINE bool Greedy(float top) const { return top_p <= 0 || IsGreedy(top, temperature); }
   JD_INLINE bool KeepsAll() const { return top_k == 0 && top_p >= 1 && min_p <= 0; }
-  // Whether Filter will ask for the row's total mass.
+  // Whether top-p is a share of the whole row's mass.
   JD_INLINE bool NeedsTotal() const {
     return top_k == 0 && top_p > 0 && top_p < 1 && temperature != 0;
   }

@@ -119,10 +119,11 @@ def test_a_mask_that_allows_nothing_is_invalid(implementation, words):
     assert not jd.sample(KEY, [1.0, 2.0], bitmask=mask, implementation=implementation).valid
 
 
-def test_nan_in_a_banned_or_padding_token_is_harmless(implementation):
-    logits = np.array([[NAN, 1, 2, 3], [0, 1, 2, NAN]], np.float32)
-    got = check_sample(logits, implementation, bitmask=np.int32([[14], [15]]), vocab_size=[4, 3])
-    assert got.valid.all()
+@pytest.mark.parametrize("top_k", [0, 2])
+def test_nan_is_harmless_only_in_a_banned_or_padding_token(implementation, top_k):
+    logits = np.array([[NAN, 1, 2, 3], [0, 1, 2, NAN], [0, NAN, 2, 3]], np.float32)
+    options = {"bitmask": np.int32([[14], [15], [14]]), "vocab_size": [4, 3, 4], "top_k": top_k}
+    assert check_sample(logits, implementation, **options).valid.tolist() == [True, True, False]
 
 
 def test_a_nan_in_a_wide_row_reaches_no_gradient(implementation):

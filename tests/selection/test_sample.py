@@ -68,6 +68,18 @@ def test_bias_mask_and_padding(implementation, vocab, dtype, bias_dtype, shared)
         )
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_the_ends_of_rows_at_every_alignment(implementation, dtype):
+    # Each row starts one element later in its vector. What lies beside a row would win if read.
+    logits = np.random.default_rng(0).standard_normal((24, 2049))
+    sizes = np.repeat([1024, 2048, 2049], 8)
+    for row, (x, size) in enumerate(zip(logits, sizes, strict=True)):
+        x[[0, 1, 7, 8, 1023, size - 2, size - 1]] += 8
+        x[size:] = 30
+        x += 10 * (row % 3)
+    check_sample(logits.astype(dtype), implementation, vocab_size=sizes, top_k=7)
+
+
 @pytest.mark.parametrize("run", [1, 8, 1024])
 def test_nuclei_of_every_size(implementation, run):
     # The kernel guesses a nucleus from sums of 32 tokens. Runs of like values mislead it.

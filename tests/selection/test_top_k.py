@@ -1,3 +1,5 @@
+import itertools
+
 import jax.numpy as jnp
 import numpy as np
 import oracle
@@ -41,3 +43,15 @@ def test_special_values(implementation, k):
     shares = np.random.default_rng(0).dirichlet(np.full(len(special), 0.1), 12)
     rows = [np.random.default_rng(1).choice(special, 6001, p=p) for p in shares]
     check(np.stack(rows), k, implementation)
+
+
+@pytest.mark.parametrize("rest", [-np.inf, -1e9])
+def test_the_kth_best_may_lie_far_below_the_best(implementation, rest):
+    rng = np.random.default_rng(0)
+    rows = np.full((15, 40000), rest, np.float32)
+    cases = itertools.product([0, 30, 100, 300, 5000], [100, 125, 1000])
+    for row, (far, distance) in zip(rows, cases, strict=True):
+        ids = rng.choice(len(row), 10 + far, replace=False)
+        row[ids] = rng.standard_normal(len(ids))
+        row[ids[10:]] -= distance
+    check(rows, 50, implementation)

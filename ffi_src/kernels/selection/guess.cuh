@@ -25,18 +25,11 @@ JD_INLINE void TeamCounts(uint32_t (&counts)[kLaneCounts]) {
   for (int i = 0; i < kLaneCounts; ++i) counts[i] = packed >> 16 * i & 0xffff;
 }
 
-// A warp's: turns each lane's values into running sums over all of them.
-template <typename T>
-JD_INLINE void Accumulate(T (&values)[kLaneCounts]) {
-  for (int i = 1; i < kLaneCounts; ++i) values[i] += values[i - 1];
-  const T below = __shfl_up_sync(kAllLanes, WarpInclusiveSum(values[kLaneCounts - 1]), 1);
-  for (T& value : values) value += Lane() ? below : 0;
-}
-
 }  // namespace detail
 
-// A key with at least `k` of the source's at or above it, and at most `most`. Zero if the histogram
-// cannot tell. Its bins widen with the distance from the best, 16 to an octave.
+// A key with at least `k` of the source's at or above it, or else all that are in `range`, and at
+// most `most`. Zero if the histogram cannot tell. Its bins widen with the distance from the best,
+// 16 to an octave, and the last takes all that is left.
 template <typename Source>
 JD_INLINE Key GuessByCount(Source source, Range range, uint32_t k, uint32_t most) {
   using detail::kCounts, detail::kLaneCounts;
@@ -48,19 +41,21 @@ JD_INLINE Key GuessByCount(Source source, Range range, uint32_t k, uint32_t most
     // Rounding away from the top keeps a bin's far edge a true bound.
     const float distance = __fadd_ru(__fadd_ru(top, -value), kNearest);
     const uint32_t bin = (__float_as_uint(distance) - kNearestBits) >> kShift;
-    if (bin < kCounts) atomicAdd(counts + bin, 1);
+    atomicAdd(counts + min(bin, kCounts - 1), 1);
   });
 
   return team::ByFirstWarp([&]() -> Key {
     uint32_t through[kLaneCounts];
     detail::TeamCounts(through);
-    detail::Accumulate(through);
+    Accumulate(through);
     uint32_t reached = ~0u;  // the count through a bin, then the bin
     for (int i = kLaneCounts - 1; i >= 0; --i) {
       if (through[i] >= k) reached = through[i] * kCounts + kLaneCounts * Lane() + i;
     }
     reached = __reduce_min_sync(kAllLanes, reached);
+    if (reached == ~0u) return range.lo;
     if (reached / kCounts > most) return 0;
+    if (reached % kCounts == kCounts - 1) return range.lo;
     const float edge = __uint_as_float(kNearestBits + ((reached % kCounts + 1) << kShift));
     return max(range.lo, LowestKey(__fadd_rd(top, kNearest - edge)));
   });
@@ -94,7 +89,7 @@ JD_INLINE Range GuessByMass(const Masses& masses, float dropped) {
     // Each token counts as the heaviest of its bin, which errs toward listing more.
     for (int i = 0; i < kLaneCounts; ++i)
       mass[i] = tokens[i] * ratio_under(kLaneCounts * Lane() + i + 1);
-    detail::Accumulate(mass);
+    Accumulate(mass);
     uint32_t below = 0, not_ahead = 0, kept = 0, near = 0;  // bins, then tokens
     float before = __shfl_up_sync(kAllLanes, mass[kLaneCounts - 1], 1);
     if (Lane() == 0) before = 0;

@@ -76,11 +76,6 @@ struct Packed {
            ((tile + 1) * kTile <= width || width % kRun == 0);
   }
 
-  // Whole words may reach one element beyond the tile on each side.
-  JD_INLINE static bool InWords(uint32_t width, uint32_t tile) {
-    return tile > 0 && (tile + 1) * kTile < width;
-  }
-
   JD_INLINE void LoadVectors(const T* row, uint32_t width, uint32_t first, uint32_t blank) {
     const int32_t left = width - first;
     const auto* vectors = reinterpret_cast<const uint4*>(row + first);
@@ -101,10 +96,13 @@ struct Packed {
     const auto* source = reinterpret_cast<const uint32_t*>(row + first - odd);
 #pragma unroll
     for (int run = 0; run < kRuns; ++run) {
+      const uint32_t* from = source + run * kLanes * kWords;
+      // An odd run has only half of its first and last words.
+      const auto* halves = reinterpret_cast<const uint16_t*>(from);
+      words[run][0] = odd ? __ldg(halves + 1) : __ldg(from);
 #pragma unroll
-      for (int w = 0; w <= kWords; ++w) {
-        words[run][w] = w < kWords || odd ? __ldg(source + run * kLanes * kWords + w) : 0;
-      }
+      for (int w = 1; w < kWords; ++w) words[run][w] = __ldg(from + w);
+      words[run][kWords] = odd ? __ldg(halves + 2 * kWords) : 0;
     }
   }
 
@@ -116,12 +114,12 @@ struct Packed {
     for (int run = 0; run < kRuns; ++run) {
 #pragma unroll
       for (int w = 0; w < kWords; ++w) {
-        words[run][w] = __funnelshift_r(words[run][w], words[run][w + 1], 16);
+        words[run][w] = __byte_perm(words[run][w], words[run][w + 1], w ? 0x5432 : 0x5410);
       }
     }
   }
 
-  // Tokens beyond the row are -inf. Fails on the first and last tiles of a row that is not aligned.
+  // Tokens beyond the row are -inf. Fails on a short last tile that is not in vectors.
   template <bool kInVectors>
   JD_INLINE bool TryLoad(const T* row, uint32_t width, uint32_t tile, uint32_t lane = Lane()) {
     constexpr uint32_t kNoLogits = std::is_same_v<T, float>    ? 0xff800000u
@@ -130,7 +128,7 @@ struct Packed {
     const uint32_t first = TokenId<kRun>(tile, 0, lane);
     if (kInVectors || InVectors(row, width, tile))
       return LoadVectors(row, width, first, kNoLogits), true;
-    if (InWords(width, tile)) return LoadWords(row, first), true;
+    if ((tile + 1) * kTile <= width) return LoadWords(row, first), true;
     return false;
   }
 };
@@ -317,16 +315,30 @@ class Reader {
 
   template <int kRun = kVectorRun>
   JD_INLINE static void Ban(uint32_t mask_word, Group& x) {
+    ForBits<kRun>(mask_word, [&](int i, bool allowed) { x[i] = allowed ? x[i] : -INFINITY; });
+  }
+
+  // The largest that Ban would leave, in half the instructions.
+  JD_INLINE static float LargestAllowed(uint32_t mask_word, const Group& x) {
+    float parts[4] = {-INFINITY, -INFINITY, -INFINITY, -INFINITY};
+    ForBits<kVectorRun>(mask_word, [&](int i, bool allowed) {
+      if (allowed) parts[i % 4] = MaxOrNan(parts[i % 4], x[i]);
+    });
+    return MaxOrNan(MaxOrNan(parts[0], parts[1]), MaxOrNan(parts[2], parts[3]));
+  }
+
+ private:
+  template <int kRun, typename Use>
+  JD_INLINE static void ForBits(uint32_t mask_word, Use use) {
 #pragma unroll
     for (int i = 0; i < kGroup; i += kRun) {
       const uint32_t id = TokenId<kRun>(0, i);
       const uint32_t bits = __shfl_sync(kAllLanes, mask_word, id / 32) >> id % 32;
 #pragma unroll
-      for (int j = 0; j < kRun; ++j) x[i + j] = bits >> j & 1 ? x[i + j] : -INFINITY;
+      for (int j = 0; j < kRun; ++j) use(i + j, bits >> j & 1);
     }
   }
 
- private:
   JD_INLINE uint32_t WordAt(uint32_t index) const {
     return index < mask_words_ ? __ldg(mask_ + index) : 0;
   }

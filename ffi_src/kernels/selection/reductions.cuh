@@ -30,6 +30,14 @@ JD_INLINE T WarpInclusiveSum(T value) {
   return value;
 }
 
+// A warp's: turns each lane's values into running sums over all of them.
+template <typename T, size_t kCount>
+JD_INLINE void Accumulate(T (&values)[kCount]) {
+  for (int i = 1; i < kCount; ++i) values[i] += values[i - 1];
+  const T below = __shfl_up_sync(kAllLanes, WarpInclusiveSum(values[kCount - 1]), 1);
+  for (T& value : values) value += Lane() ? below : 0;
+}
+
 struct MaxKey {
   Key key = 0;
 

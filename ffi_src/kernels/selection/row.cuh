@@ -78,10 +78,10 @@ class Stream {
   }
 
   // Calls observe(stage, tile, group, largest) at each stage of each group, and finish(slot) after
-  // each unit.
+  // each unit. Unless it `bans`, a mask changes only `largest`.
   template <typename Observe, typename Finish>
-  JD_INLINE void Run(Observe observe, Finish finish) {
-    WithPlain([&](auto plain) { Run<decltype(plain)::value>(observe, finish); });
+  JD_INLINE void Run(Observe observe, Finish finish, bool bans = true) {
+    WithPlain([&](auto plain) { Run<decltype(plain)::value>(observe, finish, bans); });
   }
 
  private:
@@ -92,7 +92,7 @@ class Stream {
   }
 
   template <bool kPlain, typename Observe, typename Finish>
-  JD_INLINE void Run(Observe observe, Finish finish) {
+  JD_INLINE void Run(Observe observe, Finish finish, bool bans) {
     units_.ForSlots([&](int slot) {
       units_.ForTiles(slot, [&](uint32_t tile, bool last) {
         Group x;
@@ -104,7 +104,8 @@ class Stream {
         observe(Stage::kRaw, tile, x, largest);
         if (!kPlain && reader_.has_bias()) reader_.AddBias(tile, x), largest = Largest(x);
         observe(Stage::kBiased, tile, x, largest);
-        if (reader_.has_mask()) reader_.Ban(mask_word, x), largest = Largest(x);
+        if (reader_.has_mask() && bans) reader_.Ban(mask_word, x), largest = Largest(x);
+        if (reader_.has_mask() && !bans) largest = reader_.LargestAllowed(mask_word, x);
         observe(Stage::kMasked, tile, x, largest);
       });
       finish(slot);
@@ -127,9 +128,9 @@ class Scan {
 
   // Calls observe(stage, group, largest, sum) at each stage of each group. What `observe` adds to
   // `sum` counts toward TotalMass. Returns this thread's best value, keyed by the first tile that
-  // holds it. The team's next step must be to Reduce.
+  // holds it. `bans` is as for Stream. The team's next step must be to Reduce.
   template <typename Observe>
-  JD_INLINE MaxKey Run(Observe observe) {
+  JD_INLINE MaxKey Run(Observe observe, bool bans = true) {
     MaxKey best;
     float top = -INFINITY;
     Normaliser sum;
@@ -144,7 +145,8 @@ class Scan {
           GetShared().row.maxima[detail::Units::Summary(slot)] = top;
           GetShared().sums[detail::Units::Summary(slot)] = {sum.top, sum.sum};
           top = -INFINITY, sum = {};
-        });
+        },
+        bans);
     team::Join();
     return best;
   }

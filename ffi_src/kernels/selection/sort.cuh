@@ -70,10 +70,10 @@ JD_INLINE void SortLong(int count) {
   if (Warp() == 0) {
     constexpr int kPerLane = kBuckets / kLanes;
     uint32_t* sizes = starts + 1 + Lane() * kPerLane;
-    uint32_t through[kPerLane], sum = 0;
-    for (int i = 0; i < kPerLane; ++i) through[i] = sum += sizes[i];
-    const uint32_t before = WarpInclusiveSum(sum) - sum;
-    for (int i = 0; i < kPerLane; ++i) sizes[i] = before + through[i];
+    uint32_t through[kPerLane];
+    for (int i = 0; i < kPerLane; ++i) through[i] = sizes[i];
+    Accumulate(through);
+    for (int i = 0; i < kPerLane; ++i) sizes[i] = through[i];
   }
   __syncthreads();
 #pragma unroll
