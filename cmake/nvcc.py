@@ -8,8 +8,9 @@ import subprocess
 import sysconfig
 from pathlib import Path
 
-# The oldest that passes the tests. 12.1 miscompiles a warp's reduction, and gives wrong tokens.
-OLDEST = (12, 4)
+# The oldest that passes the tests. 12.1 and 12.4 put a warp's reduction in the wrong register,
+# and give wrong tokens.
+OLDEST = (12, 6)
 _WAYS_OUT = (
     "Set CUDACXX to the path of nvcc {}.{} or later, JAXDECODE_CUDA=pypi to build with PyPI's, "
     "or JAXDECODE_CUDA=0 to install without the kernels."
