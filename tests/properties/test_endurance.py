@@ -47,13 +47,15 @@ def test_huge_soak_repeats_exactly_in_flat_memory():
     inputs = jax.device_put((varied_rows(VOCAB, jnp.bfloat16), mixed_settings(251, VOCAB)))
     digests, device, host = set(), [], []
     for _ in range(20):
-        digest, valid = jax.device_get(soak(*inputs, steps=50_000))
+        # Held while memory is read, since XLA frees a dropped result in its own time.
+        results = soak(*inputs, steps=50_000)
+        digest, valid = jax.device_get(results)
         assert valid
         digests.add(digest.tobytes())
         device.append(jax.devices()[0].memory_stats()["bytes_in_use"])
         host.append(resident_bytes())
     assert len(digests) == 1
-    assert max(device[10:]) <= max(device[:10])
+    assert max(device[10:]) <= max(device[:10]), str(device)
     # The smallest allocation, leaked at each step of the last ten repeats, would be 16 MB.
     assert host[-1] - host[9] < 8 * 2**20
 
