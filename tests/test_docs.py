@@ -38,4 +38,6 @@ def test_the_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "page", module)
     monkeypatch.chdir(tmp_path)
     for block in code:
+        if "from flax import nnx" in block:  # which may not import with the newest JAX
+            pytest.importorskip("flax.nnx", exc_type=ImportError)
         exec(compile(block, page, "exec"), vars(module))

@@ -55,7 +55,8 @@ def check(implementation, feed, empty_state, **layout):
 
 
 def test_flax_nnx_attention(implementation):
-    nnx = pytest.importorskip("flax.nnx")
+    # NNX uses JAX's private names, so it may not import with the newest JAX.
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
 
     class Model(nnx.Module):
         def __init__(self, rngs):
