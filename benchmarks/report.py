@@ -34,18 +34,20 @@ def plot(rows: list[dict], card: str, path: Path) -> None:
 
     usual = {"kind": "broad", "dtype": "bfloat16", "k": None, "allowed": None}
     sweeps = {"batch": usual | {"vocab": VOCAB}, "vocab": usual | {"batch": 32}}
+    # The odd vocabulary would overprint its neighbour.
+    shown = [row for row in rows if "cell" in row and row["cell"]["vocab"] != VOCAB - 1]
     figure, axes = pyplot.subplots(2, 2, figsize=(9, 6.5), layout="constrained")
     for line, (axis, fixed) in zip(axes, sweeps.items(), strict=True):
         for panel, mode in zip(line, ("top-k + top-p", "top-p"), strict=True):
             best: dict[str, dict[int, float]] = defaultdict(dict)
-            for row in rows:
+            for row in shown:
                 if row["op"] == mode and fixed.items() <= row["cell"].items():
                     times, x = best[row["contender"].split()[0]], row["cell"][axis]
                     times[x] = min(row["us"], times.get(x, row["us"]))
             for library, times in best.items():
                 label = "jaxdecode" if library == "cuda" else library
                 panel.loglog(*zip(*sorted(times.items()), strict=True), "o-", label=label)
-            ticks = sorted(best["cuda"].keys() - {VOCAB - 1})  # which would overprint its neighbour
+            ticks = sorted(best["cuda"])
             panel.set_xticks(ticks, [str(x) for x in ticks], rotation=90 if axis == "vocab" else 0)
             panel.set_xticks([], minor=True)
             panel.set(title=mode, xlabel=axis, ylabel="µs a call")
