@@ -18,7 +18,7 @@ from jaxdecode._decoding.strategy import Strategy
 from jaxdecode._decoding.trail import Trail
 from jaxdecode._ops.beam_candidates import MAX_BEAMS, BeamCandidates, beam_candidates
 from jaxdecode._ops.checks import Parameter, static_int
-from jaxdecode._ops.options import DIVERSITY_RATE
+from jaxdecode._ops.options import DIVERSITY_RATE, adjusted
 from jaxdecode._ops.penalties import apply_penalties
 from jaxdecode._ops.softmax import softmax
 from jaxdecode._ops.top_k import MAX_K, top_k
@@ -300,11 +300,11 @@ class BeamSearch(Strategy):
 
         scores = state.scores
         bias = None if self.bias is None else self.bias.reshape(-1, 1, logits.shape[-1])
+        vocab_size = None if self.vocab_size is None else self.vocab_size.reshape(-1, 1)
         if processed is not None:
             if bias is not None:
                 # Renormalises for the bias alone, so a processor that does nothing changes nothing.
-                logprobs = by_entry(logits)
-                biased = jnp.where(logprobs == -np.inf, -np.inf, logprobs + bias)
+                biased = adjusted(by_entry(logits), bias=bias, vocab_size=vocab_size)
                 scores = scores - jax.nn.logsumexp(biased, axis=-1)
             logits = processed
         if self.repetition_penalty is not None and state.generated is not None:
@@ -322,7 +322,7 @@ class BeamSearch(Strategy):
             self._candidates_per_beam * self.width,
             bias=bias,
             bitmask=None if bitmask is None else by_entry(bitmask),
-            vocab_size=None if self.vocab_size is None else self.vocab_size.reshape(-1, 1),
+            vocab_size=vocab_size,
             diversity_rate=self.diversity_rate,
             normalize=processed is None,
             implementation=self.implementation,
