@@ -9,7 +9,7 @@ import contextlib
 import itertools
 import json
 import re
-from collections.abc import Sized
+from collections.abc import Iterator, Sized
 from typing import Any
 
 from jaxdecode.constraints._dfa import too_large
@@ -141,14 +141,18 @@ def _exclusive(a: Schema, b: Schema) -> bool:
     return listed and not any(same(x, y) for x in a.get("enum") for y in b.get("enum"))
 
 
-def _are_distinct_scalars(options: list[Schema]) -> bool:
-    """Shows a long list of titled constants to be exclusive, without comparing every pair."""
-    values = [value for option in options for value in option.get("enum", [])]
-    return (
-        all("enum" in option.keywords for option in options)
-        and not any(isinstance(value, list | dict) for value in values)
-        and len(set(values)) == len(values)
-    )
+def _pairs_to_compare(options: list[Schema]) -> Iterator[tuple[Schema, Schema]]:
+    """Every pair but those of distinct scalar constants, of which a list may have thousands."""
+    constants: list[Schema] = []
+    others: list[Schema] = []
+    for option in options:
+        values = option.get("enum")
+        scalars = values is not None and not any(isinstance(v, list | dict) for v in values)
+        (constants if scalars else others).append(option)
+    listed = [(type_of(value), value) for option in constants for value in option.get("enum")]
+    if len(set(listed)) < len(listed):
+        return itertools.combinations(options, 2)
+    return itertools.chain(itertools.combinations(others, 2), itertools.product(others, constants))
 
 
 class _Writer:
@@ -193,9 +197,7 @@ class _Writer:
         """The options of `oneOf`, each made to write a property that rules out the others."""
         rest = schema.without("oneOf")
         options = [flatten(both(rest, option), self.count) for option in schema.get("oneOf")]
-        if _are_distinct_scalars(options):
-            return options
-        for a, b in itertools.combinations(options, 2):
+        for a, b in _pairs_to_compare(options):
             self.count()
             if _exclusive(a, b):
                 continue

@@ -86,18 +86,24 @@ def load_schema(schema: Any) -> Any:
             # Given bytes, `json` reads past a byte order mark.
             schema = json.loads(schema.encode() if isinstance(schema, str) else schema)
         plain = dict(schema) if isinstance(schema, Mapping) else schema
-        plain = json.loads(json.dumps(plain), object_hook=_without_infinite_default)
+        plain = _without_infinite_defaults(json.loads(json.dumps(plain)))
         json.dumps(plain, allow_nan=False)
     except (TypeError, ValueError) as error:
         raise ValueError(f"not valid JSON: {error}") from None
     return plain
 
 
-def _without_infinite_default(node: dict[str, Any]) -> dict[str, Any]:
+def _without_infinite_defaults(node: Any) -> Any:
     """Pydantic writes a field's default even if it is inf or NaN, which JSON cannot hold."""
-    if isinstance(default := node.get("default"), float) and not math.isfinite(default):
-        del node["default"]
-    return node
+    if isinstance(node, list):
+        return list(map(_without_infinite_defaults, node))
+    if not isinstance(node, dict):
+        return node
+    return {
+        key: value if key in ("const", "enum") else _without_infinite_defaults(value)
+        for key, value in node.items()
+        if key != "default" or not isinstance(value, float) or math.isfinite(value)
+    }
 
 
 def resolve(root: Any) -> Schema:

@@ -184,7 +184,7 @@ def test_a_pattern_holds_in_ecmascript_too(pattern, barred):
 
 def test_one_of_thousands_of_constants():
     options = [{"const": f"c{i}", "title": str(i)} for i in range(3000)]
-    matches = re.compile(_translate({"oneOf": options})).fullmatch
+    matches = re.compile(_translate({"oneOf": [*options, {"type": "null"}]})).fullmatch
     assert list(filter(matches, ['"c0"', '"c2999"', '"c3000"'])) == ['"c0"', '"c2999"']
 
 
@@ -264,6 +264,8 @@ def doubling(keyword):
         ({"anyOf": [NULL, {"uniqueItems": True}]}, "'uniqueItems' at #/anyOf/1"),
         *(({key: {}}, f"{key!r} at #") for key in ("if", "contains", "patternProperties")),
         ({"oneOf": [INT, {"type": "number"}]}, "'oneOf' at #: a value might fit both #/oneOf/0"),
+        ({"oneOf": [{"const": 1}, {"const": "a"}, INT]}, "'oneOf' at #"),
+        ({"const": {"default": float("inf")}}, "not valid JSON"),
         ({"oneOf": [{"const": 1}, {"enum": [2, 1.0]}]}, "'oneOf' at #"),
         ({"oneOf": [tagged(1), tagged(1.0)]}, "'oneOf' at #"),
         ({"format": "regex"}, "'format' at #: 'regex' is not among"),
