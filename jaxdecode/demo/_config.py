@@ -18,6 +18,12 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
 }
 
 
+_SIZES = (
+    *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "head_dim"),
+    *("num_attention_heads", "num_key_value_heads", "max_position_embeddings"),
+)
+
+
 @dataclasses.dataclass(frozen=True)
 class Config:
     """A model's sizes and switches. Hashable, so that it can be static under `jit`."""
@@ -53,6 +59,9 @@ def parse_config(given: Mapping[str, Any]) -> Config:
         )
     if "quantization_config" in config:
         raise ValueError("quantized checkpoints are not supported, got a quantization_config")
+    for name in _SIZES:
+        if name in config and (type(size := config[name]) is not int or size < 1):
+            raise ValueError(f"{name} must be a positive integer, got {size!r}")
     try:
         heads = config["num_attention_heads"]
         head_size = config.get("head_dim", config["hidden_size"] // heads)
@@ -75,8 +84,6 @@ def parse_config(given: Mapping[str, Any]) -> Config:
         )
     except KeyError as error:
         raise ValueError(f"the model's config has no {error}") from error
-    except (TypeError, ZeroDivisionError) as error:
-        raise ValueError(f"the model's config must give sizes above zero: {error}") from error
 
 
 def _rotary_frequencies(config: Mapping[str, Any], head_size: int) -> np.ndarray:
