@@ -106,6 +106,7 @@ def test_an_extension_from_a_newer_jaxlib_is_refused_and_jax_still_starts(tmp_pa
         ("80-virtual", "9.0", True),
         ("100-real", "10.3", True),
         ("native", "8.6", True),
+        ("90", "8.0 9.0", True),
     ],
 )
 def test_a_build_serves_only_the_cards_that_it_has_code_for(
@@ -117,12 +118,12 @@ def test_a_build_serves_only_the_cards_that_it_has_code_for(
         cuda_version=13000,
         driver_version=lambda: 13000,
     )
-    card = SimpleNamespace(device_kind="card", compute_capability=capability)
+    cards = [SimpleNamespace(compute_capability=each) for each in capability.split()]
     monkeypatch.setattr(extension, "module", build)
-    monkeypatch.setattr(extension, "_nvidia_cards", lambda: [card])
+    monkeypatch.setattr(extension, "_nvidia_cards", lambda: cards)
     assert extension.default_implementation() == ("cuda" if runs else "xla")
     if not runs:
-        advice = f"built for {architectures}, .* CUDAARCHS={capability.replace('.', '')}"
+        advice = f"built for {architectures}, .* CUDAARCHS='{capability.replace('.', '')}'"
         with pytest.raises(RuntimeError, match=advice):
             extension.usable(required=True)
 

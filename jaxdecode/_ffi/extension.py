@@ -90,13 +90,14 @@ def _absence() -> str | None:
             )
     if module is None:
         return _MISSING
-    for card in cards:
-        if not _has_code(module.architectures, card.compute_capability):
-            return (
-                f"jaxdecode's CUDA kernels were built for {module.architectures}, but this "
-                f"{card.device_kind} has compute capability {card.compute_capability}. Rebuild "
-                f"with CUDAARCHS={card.compute_capability.replace('.', '')}"
-            )
+    capabilities = sorted({card.compute_capability for card in cards})
+    # Among mixed cards, the kernels stay on for those that have code.
+    if cards and not any(_has_code(module.architectures, c) for c in capabilities):
+        return (
+            f"jaxdecode's CUDA kernels were built for {module.architectures}, but this machine has "
+            f"compute capability {' and '.join(capabilities)}. Rebuild with "
+            f"CUDAARCHS='{';'.join(capabilities).replace('.', '')}'"
+        )
     return _old_driver() if cards else None
 
 
