@@ -1,4 +1,4 @@
-#include "kernels/apply_bitmask.h"
+#include "kernels/sampling/apply_bitmask.h"
 
 #include <algorithm>
 

@@ -1,4 +1,4 @@
-#include "kernels/apply_penalties.h"
+#include "kernels/sampling/apply_penalties.h"
 
 #include "handlers/call.h"
 

@@ -1,4 +1,4 @@
-#include "kernels/beam_candidates.h"
+#include "kernels/beams/beam_candidates.h"
 
 #include "handlers/logits.h"
 

@@ -12,7 +12,7 @@
 #include <string_view>
 
 #include "handlers/registry.h"
-#include "kernels/rows.h"
+#include "kernels/core/rows.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace jaxdecode {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "handlers/call.h"
-#include "kernels/logits.h"
+#include "kernels/selection/logits.h"
 
 namespace jaxdecode {
 

@@ -1,4 +1,4 @@
-#include "kernels/masks.h"
+#include "kernels/copies/masks.h"
 
 #include "handlers/call.h"
 

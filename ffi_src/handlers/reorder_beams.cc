@@ -1,4 +1,4 @@
-#include "kernels/reorder_beams.h"
+#include "kernels/beams/reorder_beams.h"
 
 #include <limits>
 

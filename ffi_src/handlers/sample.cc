@@ -1,4 +1,4 @@
-#include "kernels/sample.h"
+#include "kernels/sampling/sample.h"
 
 #include "handlers/logits.h"
 

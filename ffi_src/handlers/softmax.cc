@@ -1,4 +1,4 @@
-#include "kernels/softmax.h"
+#include "kernels/sampling/softmax.h"
 
 #include "handlers/logits.h"
 

@@ -1,4 +1,4 @@
-#include "kernels/spread.h"
+#include "kernels/copies/spread.h"
 
 #include "handlers/call.h"
 

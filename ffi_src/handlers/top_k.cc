@@ -1,4 +1,4 @@
-#include "kernels/top_k.h"
+#include "kernels/sampling/top_k.h"
 
 #include "handlers/logits.h"
 

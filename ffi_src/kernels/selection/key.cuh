@@ -5,7 +5,7 @@
 #include <cmath>
 #include <cstdint>
 
-#include "kernels/selection/ptx.cuh"
+#include "kernels/core/ptx.cuh"
 
 namespace jaxdecode::selection {
 

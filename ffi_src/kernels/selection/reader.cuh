@@ -5,7 +5,7 @@
 // or on the launch shape. No load touches a byte outside the row.
 #pragma once
 
-#include "kernels/logits.h"
+#include "kernels/selection/logits.h"
 #include "kernels/selection/reductions.cuh"
 
 namespace jaxdecode::selection {

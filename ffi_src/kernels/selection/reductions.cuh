@@ -2,8 +2,8 @@
 // lane gets the result.
 #pragma once
 
+#include "kernels/core/ptx.cuh"
 #include "kernels/selection/key.cuh"
-#include "kernels/selection/ptx.cuh"
 #include "kernels/selection/tuning.cuh"
 
 namespace jaxdecode::selection {

@@ -6,7 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "kernels/launch.cuh"
+#include "kernels/core/launch.cuh"
 
 namespace jaxdecode::selection {
 

@@ -1,7 +1,7 @@
 // Rows of logits, and the options that change their values before any selection.
 #pragma once
 
-#include "kernels/rows.h"
+#include "kernels/core/rows.h"
 
 namespace jaxdecode {
 

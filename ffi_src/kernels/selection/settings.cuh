@@ -1,7 +1,7 @@
 // A row's temperature, top-k, top-p and min-p.
 #pragma once
 
-#include "kernels/sample.h"
+#include "kernels/sampling/sample.h"
 #include "kernels/selection/tempering.cuh"
 
 namespace jaxdecode::selection {

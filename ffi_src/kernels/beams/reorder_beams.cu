@@ -8,8 +8,8 @@
 #include <climits>
 #include <cmath>
 
-#include "kernels/lines.cuh"
-#include "kernels/reorder_beams.h"
+#include "kernels/beams/reorder_beams.h"
+#include "kernels/core/lines.cuh"
 
 namespace jaxdecode {
 namespace {

@@ -1,7 +1,7 @@
 #include <cstring>
 
-#include "kernels/apply_bitmask.h"
-#include "kernels/lines.cuh"
+#include "kernels/core/lines.cuh"
+#include "kernels/sampling/apply_bitmask.h"
 
 namespace jaxdecode {
 namespace {

@@ -1,7 +1,7 @@
 // Copies each row to its beams, with filler around it: tiling, scattering and prompt layout.
 #pragma once
 
-#include "kernels/rows.h"
+#include "kernels/core/rows.h"
 
 namespace jaxdecode {
 

@@ -1,7 +1,7 @@
 // Repetition, presence and frequency penalties. In place, it touches only the history's tokens.
 #pragma once
 
-#include "kernels/rows.h"
+#include "kernels/core/rows.h"
 
 namespace jaxdecode {
 

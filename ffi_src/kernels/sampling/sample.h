@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kernels/logits.h"
+#include "kernels/selection/logits.h"
 
 namespace jaxdecode {
 

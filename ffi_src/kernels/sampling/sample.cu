@@ -1,6 +1,6 @@
 // The fused sampler: a team for each row reads it once, filters it and draws.
-#include "kernels/draw.cuh"
-#include "kernels/filter.cuh"
+#include "kernels/sampling/draw.cuh"
+#include "kernels/selection/filter.cuh"
 
 namespace jaxdecode {
 namespace {

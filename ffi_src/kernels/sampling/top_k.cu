@@ -1,5 +1,5 @@
+#include "kernels/sampling/top_k.h"
 #include "kernels/selection/search.cuh"
-#include "kernels/top_k.h"
 
 namespace jaxdecode {
 namespace {

@@ -7,7 +7,7 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "kernels/launch.cuh"
+#include "kernels/core/launch.cuh"
 
 namespace jaxdecode::lines {
 

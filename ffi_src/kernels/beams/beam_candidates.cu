@@ -6,7 +6,7 @@
 // the beams whose whole list did, and a second merge runs if there was any.
 #include <algorithm>
 
-#include "kernels/beam_candidates.h"
+#include "kernels/beams/beam_candidates.h"
 #include "kernels/selection/search.cuh"
 
 namespace jaxdecode {

@@ -1,5 +1,5 @@
 // Finds each row's cut as the sampler does, then writes the row.
-#include "kernels/filter.cuh"
+#include "kernels/selection/filter.cuh"
 
 namespace jaxdecode {
 namespace {

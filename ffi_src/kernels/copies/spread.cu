@@ -1,5 +1,5 @@
-#include "kernels/lines.cuh"
-#include "kernels/spread.h"
+#include "kernels/copies/spread.h"
+#include "kernels/core/lines.cuh"
 
 namespace jaxdecode {
 namespace {

@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "kernels/rows.h"
+#include "kernels/core/rows.h"
 
 namespace jaxdecode {
 

@@ -3,8 +3,8 @@
 // integers, so the result does not depend on the order of the list.
 #include <cmath>
 
-#include "kernels/apply_penalties.h"
-#include "kernels/lines.cuh"
+#include "kernels/core/lines.cuh"
+#include "kernels/sampling/apply_penalties.h"
 
 namespace jaxdecode {
 namespace {

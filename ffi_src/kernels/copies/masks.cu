@@ -1,5 +1,5 @@
-#include "kernels/lines.cuh"
-#include "kernels/masks.h"
+#include "kernels/copies/masks.h"
+#include "kernels/core/lines.cuh"
 
 namespace jaxdecode {
 namespace {

@@ -6,7 +6,7 @@
 #pragma once
 
 #include "kernels/selection/search.cuh"
-#include "kernels/settings.cuh"
+#include "kernels/selection/settings.cuh"
 
 namespace jaxdecode::selection {
 

@@ -5,7 +5,7 @@
 #include <cuda_fp16.h>
 #include <cuda_runtime.h>
 
-#include "kernels/rows.h"
+#include "kernels/core/rows.h"
 
 namespace jaxdecode {
 

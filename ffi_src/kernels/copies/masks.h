@@ -1,7 +1,7 @@
 // Attention masks, one byte an element, 1 where a slot is attended.
 #pragma once
 
-#include "kernels/rows.h"
+#include "kernels/core/rows.h"
 
 namespace jaxdecode {
 

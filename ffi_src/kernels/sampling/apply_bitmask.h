@@ -1,7 +1,7 @@
 // Sets banned logits to -inf. In place, it leaves alone what it need not change.
 #pragma once
 
-#include "kernels/rows.h"
+#include "kernels/core/rows.h"
 
 namespace jaxdecode {
 
