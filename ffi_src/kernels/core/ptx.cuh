@@ -13,7 +13,7 @@
 // but the compiler gives it few registers.
 #define JD_RARE __device__ __noinline__
 
-namespace jaxdecode::selection {
+namespace jaxdecode {
 
 // One instruction, good to 2 ulp. Results below 2^-126 are zero.
 JD_INLINE float Exp2(float x) {
@@ -130,4 +130,4 @@ JD_INLINE void Receive(Mailbox*, uint32_t) {}
 #endif
 
 }  // namespace cluster
-}  // namespace jaxdecode::selection
+}  // namespace jaxdecode
