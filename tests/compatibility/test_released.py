@@ -1,0 +1,41 @@
+"""What the first release took and gave, every later one takes and gives."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import released_programs
+
+RELEASED = json.loads(Path(__file__).with_name("released.json").read_text())
+# Defaults that gave wrong results.
+CORRECTED = {}
+
+
+@pytest.mark.parametrize("name", RELEASED["results"])
+def test_a_released_program_gives_the_same_result(name, implementation):
+    if "Regex" in name or "JsonSchema" in name:
+        pytest.importorskip("outlines_core")
+    if "Grammar" in name:
+        pytest.importorskip("llguidance")
+    found = released_programs.leaves(released_programs.PROGRAMS[name](implementation))
+    assert list(found) == list(RELEASED["results"][name])
+    for path, (dtype, values) in RELEASED["results"][name].items():
+        expected = np.array(values, dtype)
+        assert (found[path].dtype, found[path].shape) == (expected.dtype, expected.shape), path
+        # Ids and lengths are far too small for this to hide a difference in one.
+        np.testing.assert_allclose(found[path], expected, rtol=1e-5, atol=1e-5, err_msg=path)
+
+
+def test_every_released_name_takes_its_released_arguments():
+    surface = released_programs.surface()
+    assert not RELEASED["surface"].keys() - surface.keys()
+    for name, released in RELEASED["surface"].items():
+        if released is None:
+            continue
+        released = [[*p[:2], CORRECTED.get((name, p[0]), p[2])] for p in released]
+        now = surface[name]
+        by_position = [p for p in released if p[1] != "KEYWORD_ONLY"]
+        assert now[: len(by_position)] == by_position, name
+        assert all(p in now for p in released), name
+        assert all(p in released or p[2] is not None for p in now), f"{name} needs a new argument"
