@@ -1,6 +1,7 @@
 """Exact, fused sampling, beam search and constrained decoding for JAX."""
 
 from jaxdecode import constraints, runtime
+from jaxdecode._core.axes import KVCache, Tiled
 from jaxdecode._decoding import (
     BeamSearch,
     BeamState,
@@ -11,15 +12,14 @@ from jaxdecode._decoding import (
     generate,
 )
 from jaxdecode._ffi import default_implementation, export_checks
-from jaxdecode._ops.axes import KVCache, Tiled
-from jaxdecode._ops.beam_candidates import BeamCandidates, beam_candidates
-from jaxdecode._ops.bitmask import apply_bitmask, pack_bitmask, unpack_bitmask
-from jaxdecode._ops.decay import decay_top_p
-from jaxdecode._ops.penalties import apply_penalties
-from jaxdecode._ops.reorder import reorder_beams
-from jaxdecode._ops.sample import Sample, filter_logits, sample
-from jaxdecode._ops.softmax import softmax
-from jaxdecode._ops.top_k import top_k
+from jaxdecode._ops.beams.candidates import BeamCandidates, beam_candidates
+from jaxdecode._ops.beams.reorder import reorder_beams
+from jaxdecode._ops.sampling.bitmask import apply_bitmask, pack_bitmask, unpack_bitmask
+from jaxdecode._ops.sampling.decay import decay_top_p
+from jaxdecode._ops.sampling.penalties import apply_penalties
+from jaxdecode._ops.sampling.sample import Sample, filter_logits, sample
+from jaxdecode._ops.sampling.softmax import softmax
+from jaxdecode._ops.sampling.top_k import top_k
 
 __version__ = "0.1.0"
 

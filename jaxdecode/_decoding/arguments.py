@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 
-from jaxdecode._ops.checks import (
+from jaxdecode._core.checks import (
     AnyArray,
     Parameter,
     as_array,

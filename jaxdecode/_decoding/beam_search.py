@@ -10,18 +10,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxdecode._core.checks import Parameter, static_int
+from jaxdecode._core.placement import placed_like_rows
 from jaxdecode._decoding.arguments import Option
-from jaxdecode._decoding.placement import placed_like_rows
 from jaxdecode._decoding.results import FinishReason, Generation, is_running, reason_for
 from jaxdecode._decoding.rows import select_rows, take, take_rows, write_column
 from jaxdecode._decoding.strategy import Strategy
 from jaxdecode._decoding.trail import Trail
-from jaxdecode._ops.beam_candidates import MAX_BEAMS, BeamCandidates, beam_candidates
-from jaxdecode._ops.checks import Parameter, static_int
-from jaxdecode._ops.options import DIVERSITY_RATE, adjusted
-from jaxdecode._ops.penalties import apply_penalties
-from jaxdecode._ops.softmax import softmax
-from jaxdecode._ops.top_k import MAX_K, top_k
+from jaxdecode._ops.beams.candidates import MAX_BEAMS, BeamCandidates, beam_candidates
+from jaxdecode._ops.sampling.options import DIVERSITY_RATE, adjusted
+from jaxdecode._ops.sampling.penalties import apply_penalties
+from jaxdecode._ops.sampling.softmax import softmax
+from jaxdecode._ops.sampling.top_k import MAX_K, top_k
 
 # Up to this many values, comparing all pairs fuses with its neighbours and beats a selection.
 _ALL_PAIRS = 128

@@ -11,15 +11,15 @@ import numpy as np
 from jax import Array, lax
 from jax.experimental import io_callback
 
+from jaxdecode._core.axes import KVCache, batch_axis, leaf_axes
+from jaxdecode._core.checks import Parameter, as_int32, as_logits, require
+from jaxdecode._core.placement import split_like, vary, varying_axes
 from jaxdecode._decoding.arguments import Option, as_pytree
 from jaxdecode._decoding.beam_search import BeamSearch
-from jaxdecode._decoding.placement import split_like, vary, varying_axes
 from jaxdecode._decoding.results import Generation
 from jaxdecode._decoding.sampler import Sampler
-from jaxdecode._ops.axes import KVCache, batch_axis, leaf_axes
-from jaxdecode._ops.checks import Parameter, as_int32, as_logits, require
-from jaxdecode._ops.reorder import reorder_beams
-from jaxdecode._ops.tile import tile_beams
+from jaxdecode._ops.beams.reorder import reorder_beams
+from jaxdecode._ops.beams.tile import tile_beams
 
 CACHE_START = Option(Parameter("cache_start", as_int32, lambda n: n >= 0, "zero or more").check)
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxdecode._ops.results import register_result
+from jaxdecode._core.pytree import register_result
 
 
 class FinishReason(enum.IntEnum):

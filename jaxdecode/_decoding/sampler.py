@@ -9,17 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxdecode._core.checks import Parameter, as_int32, require, static_int
+from jaxdecode._core.placement import placed_like_rows
 from jaxdecode._decoding import arguments
 from jaxdecode._decoding.arguments import Option
-from jaxdecode._decoding.placement import placed_like_rows
 from jaxdecode._decoding.results import FinishReason, Generation, is_running, reason_for
 from jaxdecode._decoding.rows import append, select_rows, take
 from jaxdecode._decoding.strategy import Strategy
-from jaxdecode._ops import options
-from jaxdecode._ops.checks import Parameter, as_int32, require, static_int
-from jaxdecode._ops.decay import DECAY, MINIMUM, decay_top_p
-from jaxdecode._ops.penalties import FREQUENCY, PRESENCE, apply_penalties
-from jaxdecode._ops.sample import Sample, draw
+from jaxdecode._ops.sampling import options
+from jaxdecode._ops.sampling.decay import DECAY, MINIMUM, decay_top_p
+from jaxdecode._ops.sampling.penalties import FREQUENCY, PRESENCE, apply_penalties
+from jaxdecode._ops.sampling.sample import Sample, draw
 
 
 @jax.tree_util.register_dataclass

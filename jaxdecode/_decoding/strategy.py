@@ -8,14 +8,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxdecode._core.checks import Parameter, as_int32, as_logits, require, static_int
+from jaxdecode._core.placement import placed_like_rows
 from jaxdecode._decoding import arguments
 from jaxdecode._decoding.arguments import Option
-from jaxdecode._decoding.placement import placed_like_rows
 from jaxdecode._decoding.rows import per_row
 from jaxdecode._ffi import Implementation, check_implementation
-from jaxdecode._ops.checks import Parameter, as_int32, as_logits, require, static_int
-from jaxdecode._ops.options import VOCAB_SIZE
-from jaxdecode._ops.penalties import REPETITION
+from jaxdecode._ops.sampling.options import VOCAB_SIZE
+from jaxdecode._ops.sampling.penalties import REPETITION
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxdecode._ops.options import as_bitmask
+from jaxdecode._ops.sampling.options import as_bitmask
 from jaxdecode.constraints._protocol import Builtin, Constraint
 
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxdecode._ops.checks import AnyArray, as_padded_ids, require
+from jaxdecode._core.checks import AnyArray, as_padded_ids, require
 
 
 def per_entry(name: str, array: AnyArray, batch_size: int, core_ndim: int = 0) -> Array:

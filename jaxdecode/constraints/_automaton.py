@@ -9,10 +9,10 @@ from jax import Array
 
 from jaxdecode.constraints._arguments import blaming, per_entry
 from jaxdecode.constraints._bits import find
-from jaxdecode.constraints._dfa import compile_bytes
+from jaxdecode.constraints._compile.dfa import compile_bytes
+from jaxdecode.constraints._compile.token_tables import TokenTables, lift, unconstrained
+from jaxdecode.constraints._compile.vocabulary import read_vocabulary
 from jaxdecode.constraints._protocol import DEAD, ENDED, START, Builtin, State, lookup
-from jaxdecode.constraints._token_tables import TokenTables, lift, unconstrained
-from jaxdecode.constraints._vocabulary import read_vocabulary
 
 # The columns of `_states`. The last two belong to the state's automaton.
 _MASK, _CLASS_SET, _FIRST, _ACCEPTS, _AUTOMATON, _BASE = range(6)

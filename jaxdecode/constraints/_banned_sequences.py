@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxdecode._ops.checks import require
+from jaxdecode._core.checks import require
 from jaxdecode.constraints._bits import any_of
 from jaxdecode.constraints._protocol import Builtin, State
 from jaxdecode.constraints._sequences import last_tokens, push, read_sequences

@@ -8,9 +8,9 @@ from jax import Array
 
 from jaxdecode.constraints._arguments import eos_ids
 from jaxdecode.constraints._bits import any_of, find, is_among, only
+from jaxdecode.constraints._compile.trie import DIGIT_BITS, build_trie, digit_count
 from jaxdecode.constraints._protocol import DEAD, ENDED, START, Builtin, State, lookup
 from jaxdecode.constraints._sequences import read_sequences
-from jaxdecode.constraints._trie import DIGIT_BITS, build_trie, digit_count
 
 
 class Choices(Builtin):

@@ -10,11 +10,11 @@ from jax import Array
 
 from jaxdecode.constraints._arguments import blaming
 from jaxdecode.constraints._bits import is_among
-from jaxdecode.constraints._matchers import Matchers
+from jaxdecode.constraints._compile.schema_reader import is_schema, load_schema
+from jaxdecode.constraints._compile.vocabulary import read_vocabulary
+from jaxdecode.constraints._host.matchers import Matchers
 from jaxdecode.constraints._protocol import Builtin, State
-from jaxdecode.constraints._schema_reader import is_schema, load_schema
 from jaxdecode.constraints._sequences import push
-from jaxdecode.constraints._vocabulary import read_vocabulary
 
 # As in JsonSchema. Given free white space, a model can spend its whole budget on it.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}

@@ -3,8 +3,8 @@
 from typing import Any
 
 from jaxdecode.constraints._automaton import Automaton
-from jaxdecode.constraints._schema_pattern import schema_pattern
-from jaxdecode.constraints._schema_reader import load_schema, resolve
+from jaxdecode.constraints._compile.schema_pattern import schema_pattern
+from jaxdecode.constraints._compile.schema_reader import load_schema, resolve
 
 
 class JsonSchema(Automaton):

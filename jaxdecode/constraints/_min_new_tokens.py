@@ -5,7 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxdecode._ops.checks import as_int32, as_padded_ids, require
+from jaxdecode._core.checks import as_int32, as_padded_ids, require
 from jaxdecode.constraints._arguments import per_entry
 from jaxdecode.constraints._bits import any_of
 from jaxdecode.constraints._protocol import Builtin, State

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array
 
-from jaxdecode._ops.checks import static_int
+from jaxdecode._core.checks import static_int
 from jaxdecode.constraints._bits import any_of
 from jaxdecode.constraints._protocol import Builtin, State
 from jaxdecode.constraints._sequences import last_tokens, push

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxdecode._ops.checks import AnyArray, as_int32, as_prompt_ids, static_int
-from jaxdecode._ops.moving import run_sharded, spec_of
+from jaxdecode._core.checks import AnyArray, as_int32, as_prompt_ids, static_int
+from jaxdecode._ffi.elements import run_sharded, spec_of
 
 # The first states of an automaton or a trie: after a forbidden token, after EOS, and at first.
 DEAD, ENDED, START = 0, 1, 2

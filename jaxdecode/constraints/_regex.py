@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from jaxdecode.constraints._automaton import Automaton
-from jaxdecode.constraints._pattern import translate
+from jaxdecode.constraints._compile.pattern import translate
 
 
 class Regex(Automaton):

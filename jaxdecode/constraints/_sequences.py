@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxdecode._ops.checks import as_int32, require
+from jaxdecode._core.checks import as_int32, require
 
 _FORM = "sequences must be lists of token ids, or an array [S, L] padded on the right with -1"
 

@@ -13,12 +13,12 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 import jaxdecode as jd
-from jaxdecode.demo import _gpt_neox, _llama
 from jaxdecode.demo._checkpoint import Source, Tensors, fetch, read_json
 from jaxdecode.demo._config import Config, parse_config
+from jaxdecode.demo._families import gpt_neox, llama
 from jaxdecode.demo._layers import Attention, KeysValues, Reader, Weights, linear, read_affine
 
-_ARCHITECTURES = {"llama": _llama, "gpt_neox": _gpt_neox}
+_ARCHITECTURES = {"llama": llama, "gpt_neox": gpt_neox}
 
 
 @jax.tree_util.register_dataclass

@@ -5,10 +5,10 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct
 from jax.typing import ArrayLike
 
+from jaxdecode._core.checks import Parameter, align, as_array, as_int32, as_logits, static_flag
 from jaxdecode._ffi import Implementation, Kernel
-from jaxdecode._ops import options
-from jaxdecode._ops.checks import Parameter, align, as_array, as_int32, as_logits, static_flag
-from jaxdecode._ops.tempering import temper
+from jaxdecode._ops.sampling import options
+from jaxdecode._ops.sampling.tempering import temper
 
 
 def _twin(

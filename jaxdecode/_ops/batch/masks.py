@@ -6,10 +6,10 @@ import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct, lax
 from jax.typing import ArrayLike
 
+from jaxdecode._core.checks import AnyArray, align, as_array, as_int32, require, static_int
 from jaxdecode._ffi import Implementation, Kernel
-from jaxdecode._ops.checks import AnyArray, align, as_array, as_int32, require, static_int
-from jaxdecode._ops.moving import LARGE, NEVER
-from jaxdecode._ops.tile import spread
+from jaxdecode._ffi.elements import LARGE, NEVER
+from jaxdecode._ops.beams.tile import spread
 
 Side = Literal["left", "right"]
 MAX_LENGTH = 2**31 - 1

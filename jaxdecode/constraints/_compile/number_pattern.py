@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from decimal import Decimal
 from fractions import Fraction
 
-from jaxdecode.constraints._pattern import either
-from jaxdecode.constraints._schema_reader import BOUNDS, Schema, Unsatisfiable
+from jaxdecode.constraints._compile.pattern import either
+from jaxdecode.constraints._compile.schema_reader import BOUNDS, Schema, Unsatisfiable
 
 _INTEGER = r"\x2d?(?:0|[1-9][0-9]*)"
 _NUMBER = rf"{_INTEGER}(?:\x2e[0-9]+)?(?:[eE][\x2b\x2d]?[0-9]{{1,2}})?"

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxdecode._ops.checks import AnyArray, Parameter, align, as_array, as_float32, as_int32
+from jaxdecode._core.checks import AnyArray, Parameter, align, as_array, as_float32, as_int32
 
 TEMPERATURE = Parameter("temperature", as_float32, lambda t: t >= 0, "zero or more")
 TOP_K = Parameter("top_k", as_int32)

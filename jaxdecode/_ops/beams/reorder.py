@@ -9,10 +9,10 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 from jax.typing import ArrayLike
 
+from jaxdecode._core.axes import KVCache, Tiled, batch_axis, leaf_axes, leaf_labels
+from jaxdecode._core.checks import AnyArray, as_array, as_int32, require
 from jaxdecode._ffi import Implementation, Kernel, check_implementation
-from jaxdecode._ops.axes import KVCache, Tiled, batch_axis, leaf_axes, leaf_labels
-from jaxdecode._ops.checks import AnyArray, as_array, as_int32, require
-from jaxdecode._ops.moving import for_dtype, plain, run_sharded, spec_of, typed_as
+from jaxdecode._ffi.elements import for_dtype, plain, run_sharded, spec_of, typed_as
 
 MAX_BEAMS = 1024
 

@@ -10,8 +10,8 @@ import numpy as np
 from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 
+from jaxdecode._core.checks import AnyArray, as_array, require
 from jaxdecode._ffi import Implementation
-from jaxdecode._ops.checks import AnyArray, as_array, require
 
 # For `Kernel(from_bytes=...)`. A kernel gains under 1 µs a megabyte, and its launch costs about 2.
 LARGE, NEVER = 2**23, float("inf")

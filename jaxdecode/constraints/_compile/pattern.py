@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxdecode.constraints._dfa import MAX_STATES, too_large
+from jaxdecode.constraints._compile.dfa import MAX_STATES, too_large
 
 Ranges = tuple[tuple[int, int], ...]
 

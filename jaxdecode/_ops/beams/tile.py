@@ -7,10 +7,10 @@ import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct, lax
 from jax.typing import ArrayLike
 
+from jaxdecode._core.axes import batch_axis, leaf_axes, leaf_labels
+from jaxdecode._core.checks import AnyArray, align, as_array, static_int
 from jaxdecode._ffi import Implementation, Kernel, check_implementation
-from jaxdecode._ops.axes import batch_axis, leaf_axes, leaf_labels
-from jaxdecode._ops.checks import AnyArray, align, as_array, static_int
-from jaxdecode._ops.moving import (
+from jaxdecode._ffi.elements import (
     LARGE,
     NEVER,
     as_element,

@@ -59,7 +59,7 @@ def compile_bytes(pattern: str) -> ByteAutomaton:
     }
     try:
         child = subprocess.run(
-            [sys.executable, "-P", str(Path(__file__).with_name("_dfa_worker.py"))],
+            [sys.executable, "-P", str(Path(__file__).with_name("dfa_worker.py"))],
             input=json.dumps(request).encode(),
             capture_output=True,
             timeout=6 * _COMPILER_SECONDS,

@@ -8,10 +8,10 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 from jax.typing import ArrayLike
 
+from jaxdecode._core.checks import AnyArray, align, as_array, as_int32, require, static_int
 from jaxdecode._ffi import Implementation, Kernel
-from jaxdecode._ops.checks import AnyArray, align, as_array, as_int32, require, static_int
-from jaxdecode._ops.masks import MAX_LENGTH, Side, check_lengths, pads_left
-from jaxdecode._ops.moving import LARGE, as_element, for_dtype, run_sharded, spec_of
+from jaxdecode._ffi.elements import LARGE, as_element, for_dtype, run_sharded, spec_of
+from jaxdecode._ops.batch.masks import MAX_LENGTH, Side, check_lengths, pads_left
 
 # An entry's prompt is `tokens[starts:ends]`. In batch-major order the kernel's rows are the entries
 # and a result's core is [K, T]. In time-major order its rows are [T, B], the operand `slots` counts

@@ -6,8 +6,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxdecode._ops.checks import AnyArray, as_array, as_int32, require, static_int
-from jaxdecode._ops.moving import run_sharded, spec_of
+from jaxdecode._core.checks import AnyArray, as_array, as_int32, require, static_int
+from jaxdecode._ffi.elements import run_sharded, spec_of
 
 
 def _as_matrix(name: str, value: Any) -> Array:

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxdecode._ops.checks import static_int
+from jaxdecode._core.checks import static_int
 
 
 @dataclasses.dataclass(frozen=True)

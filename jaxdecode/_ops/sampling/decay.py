@@ -6,8 +6,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxdecode._ops.checks import Parameter, align, as_float32, as_int32, as_padded_ids
-from jaxdecode._ops.options import TOP_P
+from jaxdecode._core.checks import Parameter, align, as_float32, as_int32, as_padded_ids
+from jaxdecode._ops.sampling.options import TOP_P
 
 DECAY = Parameter("decay", as_float32, lambda x: (x >= 0) & (x <= 1), "from 0 to 1")
 MINIMUM = dataclasses.replace(DECAY, name="minimum")

@@ -12,16 +12,16 @@ import re
 from collections.abc import Iterator, Sized
 from typing import Any
 
-from jaxdecode.constraints._dfa import too_large
-from jaxdecode.constraints._number_pattern import number_pattern, within_bounds
-from jaxdecode.constraints._pattern import (
+from jaxdecode.constraints._compile.dfa import too_large
+from jaxdecode.constraints._compile.number_pattern import number_pattern, within_bounds
+from jaxdecode.constraints._compile.pattern import (
     JSON_CHARACTER,
     either,
     literal,
     repeat,
     translate_in_json,
 )
-from jaxdecode.constraints._schema_reader import (
+from jaxdecode.constraints._compile.schema_reader import (
     BOUNDS,
     TYPES,
     Schema,

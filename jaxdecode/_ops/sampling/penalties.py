@@ -7,8 +7,8 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct
 from jax.typing import ArrayLike
 
+from jaxdecode._core.checks import AnyArray, Parameter, align, as_float32, as_int32, as_logits
 from jaxdecode._ffi import Implementation, Kernel, check_implementation
-from jaxdecode._ops.checks import AnyArray, Parameter, align, as_float32, as_int32, as_logits
 
 REPETITION = Parameter(
     "repetition", as_float32, lambda r: (r > 0) & (r < np.inf), "positive and finite"

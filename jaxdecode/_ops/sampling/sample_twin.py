@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxdecode._ops import noise
-from jaxdecode._ops.cut import SHORTLIST, Cut, find_cut, shortlist
-from jaxdecode._ops.options import adjusted, row_max, token_ids
-from jaxdecode._ops.ranking import in_chunks, pick, pick_chunks
-from jaxdecode._ops.tempering import Tempering, temper
+from jaxdecode._ops.sampling import noise
+from jaxdecode._ops.sampling.cut import SHORTLIST, Cut, find_cut, shortlist
+from jaxdecode._ops.sampling.options import adjusted, row_max, token_ids
+from jaxdecode._ops.sampling.ranking import in_chunks, pick, pick_chunks
+from jaxdecode._ops.sampling.tempering import Tempering, temper
 
 _SMALL_K = 64
 _CHUNK = 128

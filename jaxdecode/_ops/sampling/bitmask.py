@@ -7,10 +7,10 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jaxdecode._core.checks import AnyArray, as_array, as_int32, as_logits, static_int
 from jaxdecode._ffi import Implementation, Kernel
-from jaxdecode._ops.checks import AnyArray, as_array, as_int32, as_logits, static_int
-from jaxdecode._ops.moving import run_sharded
-from jaxdecode._ops.options import allowed_by, as_bitmask, check_bitmask
+from jaxdecode._ffi.elements import run_sharded
+from jaxdecode._ops.sampling.options import allowed_by, as_bitmask, check_bitmask
 
 
 def _twin(logits: Array, bitmask: Array, selected: Array | None) -> list[Array]:

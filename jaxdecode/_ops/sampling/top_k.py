@@ -6,9 +6,9 @@ import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 from jax.typing import ArrayLike
 
+from jaxdecode._core.checks import as_logits, static_int
 from jaxdecode._ffi import Implementation, Kernel
-from jaxdecode._ops import ranking
-from jaxdecode._ops.checks import as_logits, static_int
+from jaxdecode._ops.sampling import ranking
 
 MAX_K = 8192
 

@@ -13,9 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxdecode._ops import ranking
-from jaxdecode._ops.options import token_ids
-from jaxdecode._ops.tempering import Tempering
+from jaxdecode._ops.sampling import ranking
+from jaxdecode._ops.sampling.options import token_ids
+from jaxdecode._ops.sampling.tempering import Tempering
 
 SHORTLIST = 1024
 _LIMB = 2.0**20  # SHORTLIST limbs add up within int32

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 from jax.typing import ArrayLike
 
+from jaxdecode._core.checks import align, as_logits
+from jaxdecode._core.pytree import register_result
 from jaxdecode._ffi import Implementation, Kernel
-from jaxdecode._ops import noise, options, sample_twin
-from jaxdecode._ops.checks import align, as_logits
-from jaxdecode._ops.results import register_result
+from jaxdecode._ops.sampling import noise, options, sample_twin
 
 
 @register_result

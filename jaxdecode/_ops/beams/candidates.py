@@ -9,11 +9,11 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 from jax.typing import ArrayLike
 
+from jaxdecode._core.checks import align, as_float32, as_logits, static_flag, static_int
+from jaxdecode._core.pytree import register_result
 from jaxdecode._ffi import Implementation, Kernel
-from jaxdecode._ops import options, ranking
-from jaxdecode._ops.checks import align, as_float32, as_logits, static_flag, static_int
-from jaxdecode._ops.results import register_result
-from jaxdecode._ops.top_k import MAX_K
+from jaxdecode._ops.sampling import options, ranking
+from jaxdecode._ops.sampling.top_k import MAX_K
 
 MAX_BEAMS = 1024
 

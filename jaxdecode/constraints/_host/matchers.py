@@ -15,7 +15,7 @@ import numpy as np
 
 from jaxdecode.constraints._arguments import import_extra
 from jaxdecode.constraints._bits import pack
-from jaxdecode.constraints._vocabulary import Vocabulary
+from jaxdecode.constraints._compile.vocabulary import Vocabulary
 
 # A compiled loop gives no sign that it has ended, so matchers are freed once they lie unused.
 IDLE_SECONDS = 2.0

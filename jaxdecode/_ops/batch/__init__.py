@@ -1,0 +1,1 @@
+"""Masks, and the layout of a batch's prompts."""

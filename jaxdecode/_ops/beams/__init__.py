@@ -1,0 +1,1 @@
+"""Choosing beams, and moving a model's state with them."""

@@ -1,0 +1,1 @@
+"""Choosing tokens from logits, and adjusting logits first."""

@@ -1,0 +1,1 @@
+"""What a constraint computes on the host at each step."""
