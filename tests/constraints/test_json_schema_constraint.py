@@ -27,6 +27,11 @@ def tagged(tag):
     return {"type": "object", "properties": {"a": {"const": tag}, "b": INT}}
 
 
+def closed(name):
+    members = {"properties": {name: STR}, "required": [name], "additionalProperties": False}
+    return {"type": "object", **members}
+
+
 # Each schema with values that it must allow.
 SCHEMAS = [
     ({}, [None, 1.5, "a", [[1]], {"a": {"b": True}}]),
@@ -60,6 +65,7 @@ SCHEMAS = [
     ({**INT, "anyOf": [{"maximum": -3}, {"minimum": 3}, STR]}, [-3, 3]),
     ({"oneOf": [INT, STR, {"const": None}]}, [1, "a", None]),
     ({"oneOf": [tagged(1), tagged(2)]}, [{"a": 1}, {"a": 2, "b": 1}]),
+    ({"oneOf": [closed("add"), closed("drop")]}, [{"add": "x"}, {"drop": "x"}]),
     ({"$defs": {"a/b": STR, "unused": {"not": {}}}, "$ref": "#/$defs/a~1b", "maxLength": 1}, ["a"]),
     ({"properties": {"not": NULL, "$ref": NULL}, "x-note": {"not": 1}}, [{"not": None}]),
     *(

@@ -197,21 +197,28 @@ class _Writer:
         """The options of `oneOf`, each made to write a property that rules out the others."""
         rest = schema.without("oneOf")
         options = [flatten(both(rest, option), self.count) for option in schema.get("oneOf")]
+        demanded = {option: set(option.get("required", [])) for option in options}
         for a, b in _pairs_to_compare(options):
             self.count()
             if _exclusive(a, b):
                 continue
-            tags = (
+            tags = [
                 name
-                for name in a.get("properties", {})
+                for name in a.get("properties", {}) | b.get("properties", {})
                 if _exclusive(*(flatten(property_schema(s, name), self.count) for s in (a, b)))
-            )
-            if _types(a) & _types(b) != {"object"} or (tag := next(tags, None)) is None:
+            ]
+            if _types(a) & _types(b) != {"object"} or not tags:
                 raise schema.refuse(
                     "oneOf", f"a value might fit both {a.path} and {b.path}; 'anyOf' allows that"
                 )
+            if demanded[a] & {*tags} or demanded[b] & {*tags}:
+                continue
             for option in (a, b):
-                option.keywords["required"] = [*option.get("required", []), tag]
+                # A tag that the option itself forbids would leave it with no value.
+                own = [t for t in tags if _types(flatten(property_schema(option, t), self.count))]
+                if not own:
+                    raise schema.refuse("oneOf", f"nothing sets {option.path} apart")
+                option.keywords["required"] = [*option.get("required", []), own[0]]
         return options
 
     def enum(self, schema: Schema) -> str:
