@@ -28,7 +28,7 @@ step_sanitize() {
     # XLA's memory pool would hide an access beyond a buffer.
     XLA_PYTHON_CLIENT_ALLOCATOR=platform compute-sanitizer --tool "$tool" --error-exitcode 1 \
       "${only[@]}" --report-api-errors no --prefix "== $tool:" \
-      "$python" -m pytest -q tests/test_every_kernel.py &
+      "$python" -m pytest -q tests/ops/test_every_kernel.py &
     jobs+=($!)
   done
   for job in "${jobs[@]}"; do wait "$job" || failed=1; done

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import released_programs
+from compatibility import released_programs
 
 RELEASED = json.loads(Path(__file__).with_name("released.json").read_text())
 # Defaults that gave wrong results.

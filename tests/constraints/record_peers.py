@@ -13,7 +13,7 @@ import numpy as np
 import torch
 import transformers
 import xgrammar
-from table_model import TableModel
+from support.table_model import TableModel
 
 MODEL = {"vocab_size": 6, "seed": 3}
 PROMPTS = [[1, 2, 1, 2], [3, 3, 4, 5], [5, 1, 4, 2], [2, 4, 4, 3]]

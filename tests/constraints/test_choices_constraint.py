@@ -3,8 +3,8 @@
 import jax
 import numpy as np
 import pytest
-from constraint_helpers import ids, masks_along
-from table_model import TableModel
+from support.constraints import ids, masks_along
+from support.table_model import TableModel
 
 import jaxdecode as jd
 from jaxdecode.constraints import Choices

@@ -7,7 +7,7 @@ import re
 import jax
 import numpy as np
 import pytest
-from constraint_helpers import PYTHIA, codec, hub_tokenizer
+from support.constraints import PYTHIA, codec, hub_tokenizer
 
 import jaxdecode as jd
 from jaxdecode.constraints import AllOf, JsonSchema, Regex

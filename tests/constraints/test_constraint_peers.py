@@ -6,8 +6,8 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from constraint_helpers import ids
-from table_model import TableModel
+from support.constraints import ids
+from support.table_model import TableModel
 
 import jaxdecode as jd
 from jaxdecode.constraints import AllOf, BannedSequences, MinNewTokens, NoRepeatNgram

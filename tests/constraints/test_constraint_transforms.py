@@ -5,10 +5,10 @@ import re
 import jax
 import numpy as np
 import pytest
-from constraint_helpers import EOS, build_tokenizer
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
-from table_model import TableModel
+from support.constraints import EOS, build_tokenizer
+from support.table_model import TableModel
 
 import jaxdecode as jd
 from jaxdecode import constraints

@@ -6,7 +6,7 @@ import sys
 import jax
 import numpy as np
 import pytest
-from constraint_helpers import (
+from support.constraints import (
     EOS,
     FALLBACK_SIZE,
     FIRST_BYTE,
@@ -20,7 +20,7 @@ from constraint_helpers import (
     masks_along,
     spell,
 )
-from table_model import TableModel
+from support.table_model import TableModel
 
 import jaxdecode as jd
 from jaxdecode.constraints import Grammar, Regex, _matchers

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from constraint_helpers import EOS, build_tokenizer, ids, masks_along
-from table_model import TableModel
+from support.constraints import EOS, build_tokenizer, ids, masks_along
+from support.table_model import TableModel
 
 import jaxdecode as jd
 from jaxdecode.constraints import (

@@ -10,7 +10,7 @@ from typing import Annotated, Literal
 import jax
 import numpy as np
 import pytest
-from constraint_helpers import EOS, FALLBACK_SIZE, accepts, codec, fallback_tokenizer, spell
+from support.constraints import EOS, FALLBACK_SIZE, accepts, codec, fallback_tokenizer, spell
 
 import jaxdecode as jd
 from jaxdecode.constraints import JsonSchema

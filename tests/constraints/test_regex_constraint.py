@@ -8,7 +8,7 @@ import types
 
 import numpy as np
 import pytest
-from constraint_helpers import (
+from support.constraints import (
     EOS,
     FALLBACK_SIZE,
     FIRST_BYTE,

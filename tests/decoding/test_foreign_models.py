@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import reference_decoding as reference
+from support import reference_decoding as reference
 
 import jaxdecode as jd
 

@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from reference_decoding import assert_same
-from table_model import NUM_STATES, TableModel
+from support.reference_decoding import assert_same
+from support.table_model import NUM_STATES, TableModel
 
 import jaxdecode as jd
 

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
-from reference_decoding import assert_same
-from table_model import NUM_STATES, TableModel
-from toy_constraints import SumsTo
+from support.reference_decoding import assert_same
+from support.table_model import NUM_STATES, TableModel
+from support.toy_constraints import SumsTo
 
 import jaxdecode as jd
 

@@ -4,10 +4,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import reference_decoding as reference
-from reference_decoding import EOS, INVALID, LENGTH, RUNNING, STOP, assert_matches, assert_same
-from table_model import TableModel
-from toy_constraints import SumsTo
+from support import reference_decoding as reference
+from support.reference_decoding import (
+    EOS,
+    INVALID,
+    LENGTH,
+    RUNNING,
+    STOP,
+    assert_matches,
+    assert_same,
+)
+from support.table_model import TableModel
+from support.toy_constraints import SumsTo
 
 import jaxdecode as jd
 

@@ -1,4 +1,4 @@
-"""Beam search against the record that tests/fixtures/record_beam_search.py made."""
+"""Beam search against the record that tests/decoding/record_beam_search.py made."""
 
 import functools
 import itertools
@@ -8,12 +8,12 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from table_model import TableModel
+from support.table_model import TableModel
 
 import jaxdecode as jd
 from jaxdecode.demo import Model
 
-CASES = json.loads((Path(__file__).parents[1] / "fixtures/beam_search.json").read_text())["cases"]
+CASES = json.loads(Path(__file__).with_name("beam_search_record.json").read_text())["cases"]
 
 
 def setting(case):

@@ -1,6 +1,8 @@
 """Records what Transformers computes in float32, one unpadded prompt at a time.
 
-Run it where PyTorch and Transformers 5 are installed: python tests/demo/record_transformers.py
+Run it where PyTorch and Transformers 5 are installed:
+
+    PYTHONPATH=tests python tests/demo/record_transformers.py
 """
 
 import json
@@ -9,7 +11,8 @@ from pathlib import Path
 
 import torch
 import transformers
-from checkpoints import (
+from safetensors.torch import load_file
+from support.checkpoints import (
     NEW_TOKENS,
     PROMPTS,
     PYTHIA,
@@ -19,7 +22,6 @@ from checkpoints import (
     TINY_PROMPTS,
     write_checkpoint,
 )
-from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 

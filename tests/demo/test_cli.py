@@ -12,7 +12,7 @@ import pytest
 
 pytest.importorskip("safetensors")
 
-from checkpoints import (
+from support.checkpoints import (
     NEW_TOKENS,
     PROMPTS,
     PYTHIA,

@@ -8,7 +8,7 @@ import pytest
 
 pytest.importorskip("safetensors")
 
-from checkpoints import RECORD, TINY, write_byte_tokenizer, write_checkpoint
+from support.checkpoints import RECORD, TINY, write_byte_tokenizer, write_checkpoint
 
 from jaxdecode.demo import Model, Tokenizer
 

@@ -10,7 +10,7 @@ import pytest
 
 pytest.importorskip("safetensors")
 
-from checkpoints import (
+from support.checkpoints import (
     NEW_TOKENS,
     PROMPTS,
     PYTHIA,

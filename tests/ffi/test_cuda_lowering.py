@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
-from meshes import make_mesh, place
-from operations import OPERATIONS
+from support.meshes import make_mesh, place
+from support.operations import OPERATIONS
 
 import jaxdecode as jd
 from jaxdecode._ffi import extension

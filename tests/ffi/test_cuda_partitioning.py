@@ -3,8 +3,8 @@
 import importlib.util
 import os
 
-import fresh_process
 import pytest
+from support import fresh_process
 
 from jaxdecode._ffi import extension
 
@@ -20,7 +20,7 @@ def compiled(scenario, axis_type):
             problem
         )
     return fresh_process.run(
-        "absent_gpus.py", scenario, axis_type, JAX_SKIP_CUDA_CONSTRAINTS_CHECK="1"
+        "absent_gpus", scenario, axis_type, JAX_SKIP_CUDA_CONSTRAINTS_CHECK="1"
     )
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import jax
 import pytest
-from extension_process import built, pretend_card, report_after, run
+from support.extension_process import built, pretend_card, report_after, run
 
 from jaxdecode._ffi import extension
 

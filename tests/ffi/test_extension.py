@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import jax
 import jax.numpy as jnp
 import pytest
-from extension_process import built, parse, pretend_card, python, report_after, run
+from support.extension_process import built, parse, pretend_card, python, report_after, run
 
 import jaxdecode as jd
 from jaxdecode._ffi import extension

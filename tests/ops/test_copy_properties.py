@@ -2,19 +2,15 @@
 
 import itertools
 
-import drawn
 import jax
 import jax.numpy as jnp
 import numpy as np
-import oracle
-from copy_helpers import assert_same, noise
-from drawn import INT32, arrays, examples, numbers
 from hypothesis import given
 from hypothesis import strategies as st
-from test_layout import laid_out
-from test_penalty_ops import penalised
-from test_reorder import LAYOUTS, reordered
-from test_tile import scattered, widened
+from support import drawn, oracle
+from support.arrays import assert_same, noise
+from support.copy_oracle import LAYOUTS, laid_out, penalised, reordered, scattered, widened
+from support.drawn import INT32, arrays, examples, numbers
 
 import jaxdecode as jd
 from jaxdecode import runtime

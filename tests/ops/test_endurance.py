@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from copy_helpers import assert_same
-from inputs import mixed_settings, varied_rows
 from jax import lax
+from support.arrays import assert_same
+from support.selection import mixed_settings, varied_rows
 
 import jaxdecode as jd
 

@@ -6,10 +6,10 @@ The sanitizers are up to a thousand times slower than a plain run, so the calls 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import oracle
 import pytest
-from copies.copy_helpers import assert_same, both_ways, noise
-from selection.inputs import check_sample, varied_rows
+from support import oracle
+from support.arrays import assert_same, both_ways, noise
+from support.selection import check_sample, varied_rows
 
 import jaxdecode as jd
 from jaxdecode import runtime

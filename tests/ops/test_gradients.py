@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AxisType
-from meshes import make_mesh, place
-from operations import OPERATIONS, assert_agree, each_operation, reference, stack
+from support.meshes import make_mesh, place
+from support.operations import OPERATIONS, assert_agree, each_operation, reference, stack
 
 each_differentiable = each_operation(lambda operation: operation.plain)
 

@@ -1,17 +1,14 @@
 """The selection operations against their oracles, on drawn rows and settings."""
 
-import drawn
 import jax
 import jax.numpy as jnp
 import numpy as np
-import oracle
 import pytest
-from drawn import INF, INT32, NAN, arrays, examples, numbers
 from hypothesis import given
 from hypothesis import strategies as st
-from inputs import check_sample
-from test_beam_candidates import check as check_beams
-from test_top_k import check as check_top_k
+from support import drawn, oracle
+from support.drawn import INF, INT32, NAN, arrays, examples, numbers
+from support.selection import check_beams, check_sample, check_top_k
 
 import jaxdecode as jd
 

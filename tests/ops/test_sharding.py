@@ -6,12 +6,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from copies.copy_helpers import assert_same
 from jax import lax
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
-from meshes import assert_sharded, each_axis_type, make_grid, make_mesh, place
-from operations import OPERATIONS, B, V, assert_agree, by_row, each_operation, reference, stack
+from support.arrays import assert_same
+from support.meshes import assert_sharded, each_axis_type, make_grid, make_mesh, place
+from support.operations import (
+    OPERATIONS,
+    B,
+    V,
+    assert_agree,
+    by_row,
+    each_operation,
+    reference,
+    stack,
+)
 
 import jaxdecode as jd
 

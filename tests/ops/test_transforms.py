@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from copies.copy_helpers import assert_same
 from jax import lax
-from operations import OPERATIONS, B, assert_agree, each_operation, reference, stack
+from support.arrays import assert_same
+from support.operations import OPERATIONS, B, assert_agree, each_operation, reference, stack
 
 import jaxdecode as jd
 

@@ -12,9 +12,9 @@ import numpy as np
 from jax.experimental import topologies
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
-from operations import OPERATIONS, B, V, stack
 
 import jaxdecode as jd
+from support.operations import OPERATIONS, B, V, stack
 
 H100 = """
 platform_name: "CUDA"

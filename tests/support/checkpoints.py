@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import save_file
 
-RECORD = Path(__file__).with_name("transformers_record.json")
+RECORD = Path(__file__).parents[1] / "demo/transformers_record.json"
 PYTHIA, SMOLLM = "EleutherAI/pythia-14m", "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS = ["What is the capital of France?", "Name three colours of the rainbow, s'il vous plaît."]
 NEW_TOKENS = 16

@@ -5,9 +5,9 @@ import json
 
 import jax
 import numpy as np
-from table_model import TableModel
 
 import jaxdecode as jd
+from support.table_model import TableModel
 
 MODEL = TableModel(vocab_size=20001)
 COMMON = {"max_new_tokens": 16, "eos_id": 2, "repetition_penalty": 1.2}

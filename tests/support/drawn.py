@@ -3,9 +3,10 @@
 import dataclasses
 
 import numpy as np
-import oracle
 from hypothesis import settings
 from hypothesis import strategies as st
+
+from support import oracle
 
 examples = settings.get_profile(
     "long" if settings.get_current_profile_name() == "long" else "quick"

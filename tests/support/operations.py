@@ -6,12 +6,12 @@ from collections.abc import Callable
 
 import jax
 import numpy as np
-import plain_forms as plain
 import pytest
 from jax.sharding import PartitionSpec as P
 
 import jaxdecode as jd
 from jaxdecode import runtime
+from support import plain_forms as plain
 
 B, K, V = 8, 3, 40
 

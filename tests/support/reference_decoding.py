@@ -6,9 +6,9 @@
 import dataclasses
 
 import numpy as np
-import oracle
 
 import jaxdecode as jd
+from support import oracle
 
 RUNNING, EOS, LENGTH, STOP, INVALID = jd.FinishReason
 

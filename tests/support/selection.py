@@ -3,10 +3,10 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-import oracle
 
 import jaxdecode as jd
 from benchmarks import workloads
+from support import oracle
 
 DTYPES = [jnp.float32, jnp.bfloat16, jnp.float16]
 KEY = jax.random.key(7)
@@ -108,3 +108,43 @@ def assert_best_or_tied(scores, token):
     differ = chosen != best
     allowed = 4 * np.spacing(np.maximum(np.abs(best[differ]), 16).astype(np.float32))
     assert (best[differ] - chosen[differ] <= allowed).all()
+
+
+def check_top_k(x, k, implementation):
+    values, indices = jd.top_k(x, k, implementation=implementation)
+    expected = oracle.rank(x)[..., :k]
+    np.testing.assert_array_equal(indices, expected)
+    assert values.dtype == x.dtype
+    np.testing.assert_array_equal(
+        np.float32(values), np.float32(np.take_along_axis(x, expected, -1))
+    )
+
+
+def check_beams(logits, scores, count, implementation, diversity_rate=None, exact=False, **options):
+    """With `exact` the sums are free of rounding, so ties must fall as the oracle's do."""
+    got = jd.beam_candidates(
+        logits,
+        scores,
+        count,
+        diversity_rate=diversity_rate,
+        **options,
+        implementation=implementation,
+    )
+    got = jax.device_get(got)
+    totals = oracle.beam_totals(logits, scores, **options)
+    entries, beams, vocab = totals.shape
+    rate = np.reshape(0 if diversity_rate is None else diversity_rate, (-1, 1, 1))
+    ranked = (totals + rate * np.arange(beams)[:, None]).reshape(entries, -1)
+    for entry in range(entries):
+        best = oracle.rank(ranked[entry])[:count]
+        best = best[ranked[entry, best] > -np.inf]
+        index, missing = np.split(got.parent[entry] * vocab + got.token[entry], [len(best)])
+        assert not missing.any() and (got.score[entry, len(best) :] == -np.inf).all()
+        assert len(set(index)) == len(best)
+        if exact:
+            np.testing.assert_array_equal(index, best)
+        close = {"rtol": 1e-6, "atol": 1e-5}
+        np.testing.assert_allclose(ranked[entry, index], ranked[entry, best], **close)
+        np.testing.assert_allclose(
+            got.score[entry, : len(best)], totals[entry].flat[index], **close
+        )

@@ -4,22 +4,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from copy_helpers import assert_same, noise
+from support.arrays import assert_same, noise
+from support.copy_oracle import laid_out
 
 from jaxdecode import runtime
 
 FORMS = pytest.mark.parametrize(
     ("time_major", "side"), [(False, "right"), (False, "left"), (True, "right"), (True, "left")]
 )
-
-
-def laid_out(prompts, window, dtype, *, max_length, pad_id, num_beams, time_major, side):
-    out = np.empty((len(prompts), num_beams, max_length), dtype)
-    out[:] = np.reshape(pad_id, (-1, 1, 1))
-    for entry, prompt in zip(out, prompts, strict=True):
-        first = window - len(prompt) if side == "left" else 0
-        entry[:, first : first + len(prompt)] = prompt
-    return out.transpose(2, 0, 1) if time_major else out
 
 
 @FORMS

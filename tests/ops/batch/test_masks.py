@@ -1,7 +1,7 @@
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from copy_helpers import assert_same, noise
+from support.arrays import assert_same, noise
 
 from jaxdecode import runtime
 

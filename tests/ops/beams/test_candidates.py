@@ -1,42 +1,11 @@
-import jax
 import jax.numpy as jnp
 import numpy as np
-import oracle
 import pytest
-from inputs import varied_rows
+from support import oracle
+from support.selection import check_beams, varied_rows
 
 import jaxdecode as jd
 from benchmarks import workloads
-
-
-def check(logits, scores, count, implementation, diversity_rate=None, exact=False, **options):
-    """With `exact` the sums are free of rounding, so ties must fall as the oracle's do."""
-    got = jd.beam_candidates(
-        logits,
-        scores,
-        count,
-        diversity_rate=diversity_rate,
-        **options,
-        implementation=implementation,
-    )
-    got = jax.device_get(got)
-    totals = oracle.beam_totals(logits, scores, **options)
-    entries, beams, vocab = totals.shape
-    rate = np.reshape(0 if diversity_rate is None else diversity_rate, (-1, 1, 1))
-    ranked = (totals + rate * np.arange(beams)[:, None]).reshape(entries, -1)
-    for entry in range(entries):
-        best = oracle.rank(ranked[entry])[:count]
-        best = best[ranked[entry, best] > -np.inf]
-        index, missing = np.split(got.parent[entry] * vocab + got.token[entry], [len(best)])
-        assert not missing.any() and (got.score[entry, len(best) :] == -np.inf).all()
-        assert len(set(index)) == len(best)
-        if exact:
-            np.testing.assert_array_equal(index, best)
-        close = {"rtol": 1e-6, "atol": 1e-5}
-        np.testing.assert_allclose(ranked[entry, index], ranked[entry, best], **close)
-        np.testing.assert_allclose(
-            got.score[entry, : len(best)], totals[entry].flat[index], **close
-        )
 
 
 @pytest.mark.parametrize(
@@ -81,7 +50,7 @@ def test_equals_the_oracle(implementation, beams, vocab, count, dtype):
     scores = -np.random.default_rng(0).random((3, beams), np.float32)
     scores[1, 1:] = -np.inf
     scores[2, 3:] -= 15
-    check(logits, scores, count, implementation)
+    check_beams(logits, scores, count, implementation)
 
 
 @pytest.mark.parametrize(("beams", "count"), [(5, 10), (300, 600)])
@@ -90,14 +59,14 @@ def test_ties_go_to_the_lower_parent_then_token(implementation, beams, count):
     logits = (rng.integers(0, 3, (3, beams, 2500)) * [[[1]], [[0]], [[1]]]).astype(np.float32)
     scores = rng.integers(0, 2, (3, beams)).astype(np.float32)
     rate = np.float32([0, 0, 0.5])
-    check(logits, scores, count, implementation, rate, exact=True, normalize=False)
+    check_beams(logits, scores, count, implementation, rate, exact=True, normalize=False)
 
 
 @pytest.mark.parametrize("normalize", [True, False])
 @pytest.mark.parametrize("lead", [(), (3, 1), (3, 4)])
 def test_bias_mask_padding_and_diversity(implementation, lead, normalize):
     rng = np.random.default_rng(0)
-    check(
+    check_beams(
         varied_rows(5003, jnp.bfloat16).reshape(3, 4, -1),
         -rng.random((3, 4), np.float32),
         20,
@@ -114,7 +83,7 @@ def test_bias_mask_padding_and_diversity(implementation, lead, normalize):
 def test_dead_beams_give_no_candidate(implementation, normalize):
     logits = np.float32([[[1, np.nan], [1, 2], [-np.inf, -np.inf], [1, 2], [0, -np.inf]]])
     scores = np.float32([[0, -np.inf, 0, np.nan, -3]])
-    check(logits, scores, 4, implementation, exact=True, normalize=normalize)
+    check_beams(logits, scores, 4, implementation, exact=True, normalize=normalize)
 
 
 def test_sums_are_float32_whatever_the_logits(implementation):

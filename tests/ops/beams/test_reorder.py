@@ -4,23 +4,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from copy_helpers import DTYPES, assert_same, both_ways, noise
+from support.arrays import DTYPES, assert_same, both_ways, noise
+from support.copy_oracle import LAYOUTS, reordered
 
 import jaxdecode as jd
-
-
-def reordered(x, parents, axes=0, start=0, stop=2**31 - 1):
-    """One leaf, a beam at a time."""
-    timed, (batch, beams) = isinstance(axes, jd.KVCache), np.shape(parents)
-    order = [axes.batch_axis, axes.time_axis] if timed else [axes]
-    out = x.copy()
-    source, target = (np.moveaxis(a, order, range(len(order))) for a in (x, out))
-    start, stop = (np.broadcast_to(np.transpose(t), (beams, batch)).T for t in (start, stop))
-    for b, k in np.ndindex(batch, beams):
-        slots = slice(max(start[b, k], 0), max(stop[b, k], 0)) if timed else ...
-        if 0 <= parents[b][k] < beams:
-            target[b * beams + k, slots] = source[b * beams + parents[b][k], slots]
-    return out
 
 
 def check(tree, axes, parents, implementation, **bounds):
@@ -59,20 +46,6 @@ def test_wide_dtypes(implementation):
     with jax.enable_x64():
         tree = [noise((2, 3), np.int64), noise((2, 3), np.complex128)]
         check(tree, [0, jd.KVCache(0, 1)], [[1, 0]], implementation, start=1)
-
-
-LAYOUTS = [
-    ((6, 11, 2, 8), jd.KVCache(0, 1)),
-    ((6, 2, 11, 8), jd.KVCache(0, 2)),
-    ((6, 2, 3, 11), jd.KVCache(0, -1)),
-    ((2, 6, 3, 11, 4), jd.KVCache(1, 3)),
-    ((11, 6, 4), jd.KVCache(1, 0)),
-    ((2, 11, 3, 6, 4), jd.KVCache(-2, 1)),
-    ((1, 6), jd.KVCache(1, 0)),
-    ((6, 0, 4), jd.KVCache(0, 1)),
-    ((11, 6), 1),
-    ((2, 6, 5), 1),
-]
 
 
 @pytest.mark.parametrize(

@@ -4,25 +4,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from copy_helpers import DTYPES, assert_same, both_ways, noise
+from support.arrays import DTYPES, assert_same, both_ways, noise
+from support.copy_oracle import scattered, widened
 
 import jaxdecode as jd
 from jaxdecode import runtime
 
 # Empty, within one vector, a few vectors, and several blocks' worth. Odd widths shift each row.
 SHAPES = [(0, 5), (3, 0), (5,), (17, 3), (17, 67), (2, 3, 256), (3, 16411)]
-
-
-def scattered(x, num_beams, fill):
-    out = np.full((len(x) * num_beams, *x.shape[1:]), fill, x.dtype)
-    out[::num_beams] = x
-    return out
-
-
-def widened(x, row_size, fill):
-    out = np.full((len(x), row_size), fill, x.dtype)
-    out[:, : x.shape[1]] = x
-    return out
 
 
 def check_all(x, num_beams, implementation):

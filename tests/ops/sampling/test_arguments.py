@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from inputs import KEY
+from support.selection import KEY
 
 import jaxdecode as jd
 

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from copy_helpers import assert_same, both_ways, noise
+from support.arrays import assert_same, both_ways, noise
 
 import jaxdecode as jd
 

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from inputs import KEY, check_sample, kept
+from support.selection import KEY, check_sample, kept
 
 import jaxdecode as jd
 

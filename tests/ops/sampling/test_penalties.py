@@ -4,20 +4,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from copy_helpers import assert_same, both_ways, noise
+from support.arrays import assert_same, both_ways, noise
+from support.copy_oracle import penalised
 
 import jaxdecode as jd
-
-
-def penalised(logits, generated, prompt=(), repetition=1.0, presence=0.0, frequency=0.0):
-    """One row, in float64."""
-    out = np.array(logits, np.float64)
-    generated = [int(token) for token in generated]
-    for token in {*generated, *map(int, prompt)} & set(range(len(out))):
-        out[token] = out[token] / repetition if out[token] > 0 else out[token] * repetition
-        if token in generated:
-            out[token] -= presence + frequency * generated.count(token)
-    return out
 
 
 def assert_close(actual, expected):

@@ -3,9 +3,10 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-import oracle
 import pytest
-from inputs import (
+from scipy import special, stats
+from support import oracle
+from support.selection import (
     DTYPES,
     KEY,
     assert_best_or_tied,
@@ -14,7 +15,6 @@ from inputs import (
     mixed_settings,
     varied_rows,
 )
-from scipy import special, stats
 
 import jaxdecode as jd
 from benchmarks import workloads

@@ -1,8 +1,8 @@
 import jax.numpy as jnp
 import numpy as np
-import oracle
 import pytest
-from inputs import varied_rows
+from support import oracle
+from support.selection import varied_rows
 
 import jaxdecode as jd
 

@@ -2,21 +2,8 @@ import itertools
 
 import jax.numpy as jnp
 import numpy as np
-import oracle
 import pytest
-from inputs import varied_rows
-
-import jaxdecode as jd
-
-
-def check(x, k, implementation):
-    values, indices = jd.top_k(x, k, implementation=implementation)
-    expected = oracle.rank(x)[..., :k]
-    np.testing.assert_array_equal(indices, expected)
-    assert values.dtype == x.dtype
-    np.testing.assert_array_equal(
-        np.float32(values), np.float32(np.take_along_axis(x, expected, -1))
-    )
+from support.selection import check_top_k, varied_rows
 
 
 @pytest.mark.parametrize(
@@ -34,7 +21,7 @@ def check(x, k, implementation):
     ],
 )
 def test_equals_the_oracle(implementation, vocab, k, dtype):
-    check(varied_rows(vocab, dtype), k, implementation)
+    check_top_k(varied_rows(vocab, dtype), k, implementation)
 
 
 @pytest.mark.parametrize("k", [4, 3000])
@@ -42,7 +29,7 @@ def test_special_values(implementation, k):
     special = np.float32([np.nan, -np.nan, np.inf, -np.inf, 0.0, -0.0, 3e38, -3e38, 1e-30])
     shares = np.random.default_rng(0).dirichlet(np.full(len(special), 0.1), 12)
     rows = [np.random.default_rng(1).choice(special, 6001, p=p) for p in shares]
-    check(np.stack(rows), k, implementation)
+    check_top_k(np.stack(rows), k, implementation)
 
 
 @pytest.mark.parametrize("rest", [-np.inf, -1e9])
@@ -54,4 +41,4 @@ def test_the_kth_best_may_lie_far_below_the_best(implementation, rest):
         ids = rng.choice(len(row), 10 + far, replace=False)
         row[ids] = rng.standard_normal(len(ids))
         row[ids[10:]] -= distance
-    check(rows, 50, implementation)
+    check_top_k(rows, 50, implementation)

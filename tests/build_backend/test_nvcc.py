@@ -9,7 +9,7 @@ import pytest
 @pytest.fixture
 def check(tmp_path):
     """The build's verdict on an nvcc that names this release."""
-    checked_release = runpy.run_path(Path(__file__).parents[1] / "cmake/nvcc.py")["checked_release"]
+    checked_release = runpy.run_path(Path(__file__).parents[2] / "cmake/nvcc.py")["checked_release"]
 
     def check(release):
         nvcc = tmp_path / "nvcc"

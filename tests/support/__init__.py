@@ -1,0 +1,1 @@
+"""Oracles, models and helpers that the tests share."""
