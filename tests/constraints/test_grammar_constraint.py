@@ -23,7 +23,8 @@ from support.constraints import (
 from support.table_model import TableModel
 
 import jaxdecode as jd
-from jaxdecode.constraints import Grammar, Regex, _matchers
+from jaxdecode.constraints import Grammar, Regex
+from jaxdecode.constraints._host import matchers as _matchers
 
 pytest.importorskip("llguidance")
 

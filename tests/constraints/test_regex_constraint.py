@@ -25,7 +25,8 @@ from support.constraints import (
     spell,
 )
 
-from jaxdecode.constraints import Constraint, Regex, _token_tables
+from jaxdecode.constraints import Constraint, Regex
+from jaxdecode.constraints._compile import token_tables
 
 pytest.importorskip("outlines_core")
 
@@ -185,7 +186,7 @@ def test_transitions_are_sparse():
 
 @pytest.mark.parametrize("limit", ["MAX_TRANSITIONS", "MAX_MASK_BYTES"])
 def test_tables_have_limits(limit, monkeypatch):
-    monkeypatch.setattr(_token_tables, limit, 100)
+    monkeypatch.setattr(token_tables, limit, 100)
     with pytest.raises(ValueError, match=r"too large: it.*(transitions|masks)"):
         Regex(".{50}", fallback_tokenizer())
 

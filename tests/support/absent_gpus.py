@@ -1,6 +1,6 @@
 """Compiles the CUDA path for four GPUs that are not there, and prints what each program holds.
 
-Usage: absent_gpus.py SCENARIO auto|explicit
+Usage: python -m support.absent_gpus SCENARIO auto|explicit
 """
 
 import json
