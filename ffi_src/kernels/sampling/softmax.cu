@@ -1,6 +1,6 @@
 // One pass for the normaliser and one to write, which finds much of the row still in L2.
 #include "kernels/sampling/softmax.h"
-#include "kernels/selection/row.cuh"
+#include "kernels/selection/scan.cuh"
 
 namespace jaxdecode {
 namespace {

@@ -1,7 +1,7 @@
 // Where a cut lies, from one coarse histogram of a row's summaries and with no second read.
 #pragma once
 
-#include "kernels/selection/row.cuh"
+#include "kernels/selection/scan.cuh"
 
 namespace jaxdecode::selection {
 namespace detail {

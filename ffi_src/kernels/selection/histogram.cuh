@@ -1,7 +1,7 @@
 // Histograms that narrow down where a running weight, from the best key on, reaches a target.
 #pragma once
 
-#include "kernels/selection/row.cuh"
+#include "kernels/selection/scan.cuh"
 
 namespace jaxdecode::selection {
 

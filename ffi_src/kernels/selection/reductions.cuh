@@ -4,7 +4,7 @@
 
 #include "kernels/core/ptx.cuh"
 #include "kernels/selection/key.cuh"
-#include "kernels/selection/tuning.cuh"
+#include "kernels/selection/team_launch.cuh"
 
 namespace jaxdecode::selection {
 

@@ -4,7 +4,7 @@
 // sample of its own keys, so the cost does not depend on how the values are distributed.
 #pragma once
 
-#include "kernels/selection/shared.cuh"
+#include "kernels/selection/search_storage.cuh"
 
 namespace jaxdecode::selection {
 namespace detail {

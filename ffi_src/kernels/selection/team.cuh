@@ -7,7 +7,7 @@
 
 #include <cstring>
 
-#include "kernels/selection/shared.cuh"
+#include "kernels/selection/search_storage.cuh"
 
 namespace jaxdecode::selection::team {
 

@@ -6,7 +6,7 @@
 #pragma once
 
 #include "kernels/selection/list.cuh"
-#include "kernels/selection/row.cuh"
+#include "kernels/selection/scan.cuh"
 
 namespace jaxdecode::selection {
 

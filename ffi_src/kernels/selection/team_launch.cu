@@ -4,7 +4,7 @@
 #include <mutex>
 #include <utility>
 
-#include "kernels/selection/tuning.cuh"
+#include "kernels/selection/team_launch.cuh"
 
 namespace jaxdecode::selection {
 namespace {
