@@ -8,6 +8,7 @@
 
 #include "kernels/beams/beam_candidates.h"
 #include "kernels/selection/search.cuh"
+#include "kernels/selection/team_launch.cuh"
 
 namespace jaxdecode {
 namespace {
@@ -48,6 +49,7 @@ struct Score {
 // A beam's keys hold the token as their id, and an entry's hold parent * width + token.
 template <typename T>
 __global__ void __launch_bounds__(kThreads, kBlocksPerSm) ListKernel(const Round args) {
+  auto& shared = DynamicShared<SearchStorage>();
   ReleaseNextKernel();
   const uint32_t entry = team::Index() / args.beams, beam = team::Index() % args.beams;
   const uint32_t width = args.logits.width, offset = beam * width;
@@ -58,25 +60,25 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm) ListKernel(const Round
   };
 
   if (args.second && list[args.listed - 1] <= args.state(entry).bound) return;
-  Scan<T> pass(ViewOf<T>(args.logits, entry, beam));
+  Scan<T> pass(shared, ViewOf<T>(args.logits, entry, beam));
   const float rate = args.diversity_rate.value_or(entry, 0.0f);
   Score score{args.running(entry, beam), __fmul_rn(rate, beam), {0, 0}};
   if (!isfinite(score.running) || !isfinite(rate)) return pad_list(0);
 
   float unmasked = -INFINITY;
   const auto add = [&](Stage stage, const Group& x, float largest, Normaliser& sum) {
-    if (stage != Stage::kBiased) return;
+    if (stage != Stage::kAdjusted) return;
     unmasked = MaxOrNan(unmasked, largest);
     if (args.normalize) sum.Add(x, largest, kLog2E);
   };
   const MaxKey best = pass.Run(add, /*bans=*/false);
-  const auto tops = team::Reduce(Both<MaxKey, MaxKey>{best, {HighestKey(unmasked)}});
+  const auto tops = team::Reduce(shared.team, Both<MaxKey, MaxKey>{best, {HighestKey(unmasked)}});
   unmasked = ValueOf(tops.second.key);
   if (args.normalize ? !isfinite(unmasked) : isnan(unmasked)) return pad_list(0);
 
   if (args.normalize) {
     const Masses masses(unmasked, kLog2E, width);
-    score.normaliser = {unmasked, logf(masses.ToRatio(TotalMass(masses)))};
+    score.normaliser = {unmasked, logf(masses.ToRatio(TotalMass(shared, masses)))};
   }
   if (team::Leads() && threadIdx.x == 0) args.normaliser(entry)[beam] = score.normaliser;
   const float top = score(ValueOf(tops.first.key));
@@ -85,17 +87,18 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm) ListKernel(const Round
   Range range = AllowedUpTo(top);
   if (args.second) range.lo = LowestKey(ValueOf(args.state(entry).bound));
   const uint32_t wanted = args.second ? min(args.count, width) : args.listed;
-  const Tokens<T, Score> tokens{score};
-  pad_list(ForBest(tokens, wanted, range, [&](const Key* keys, uint32_t count, uint32_t first) {
-    for (uint32_t i = threadIdx.x; i < count; i += kThreads) {
-      if (!args.second) {
-        list[first + i] = keys[i] - offset;
-      } else if (first + i >= args.listed) {
-        const uint32_t slot = args.beams * args.listed + atomicAdd(&args.state(entry).extra, 1);
-        args.lists(entry)[slot] = keys[i] - offset;
-      }
-    }
-  }));
+  const Tokens<T, Score> tokens{shared, score};
+  pad_list(
+      ForBest(shared, tokens, wanted, range, [&](const Key* keys, uint32_t count, uint32_t first) {
+        for (uint32_t i = threadIdx.x; i < count; i += kThreads) {
+          if (!args.second) {
+            list[first + i] = keys[i] - offset;
+          } else if (first + i >= args.listed) {
+            const uint32_t slot = args.beams * args.listed + atomicAdd(&args.state(entry).extra, 1);
+            args.lists(entry)[slot] = keys[i] - offset;
+          }
+        }
+      }));
 }
 
 // An entry's listed keys, as a source for the searches.
@@ -109,12 +112,12 @@ struct Listed {
 
   template <typename Visitor>
   JD_INLINE void Visit(Range range, Visitor visit) const {
-    constexpr int kInFlight = 4;
     const uint32_t threads = team::Warps() * kLanes;
-    for (uint32_t i = team::WarpIndex() * kLanes + Lane(); i < count; i += kInFlight * threads) {
-      Key loaded[kInFlight];
+    for (uint32_t i = team::WarpIndex() * kLanes + Lane(); i < count;
+         i += kMergedKeysInFlight * threads) {
+      Key loaded[kMergedKeysInFlight];
 #pragma unroll
-      for (int j = 0; j < kInFlight; ++j) {
+      for (int j = 0; j < kMergedKeysInFlight; ++j) {
         loaded[j] = i + j * threads < count ? keys[i + j * threads] : 0;
       }
 #pragma unroll
@@ -127,13 +130,14 @@ struct Listed {
 
 template <typename T>
 __global__ void __launch_bounds__(kThreads, kBlocksPerSm) MergeKernel(const Round args) {
+  auto& shared = DynamicShared<SearchStorage>();
   const uint32_t entry = team::Index(), width = args.logits.width;
   MergeState& state = args.state(entry);
   AwaitPreviousKernel();
   const uint32_t extra = args.second ? state.extra : 0;
   if (args.second && extra == 0) return;
 
-  team::Start();
+  team::Start(shared.team);
   team::Join();
   const Listed source{args.lists(entry), args.beams * args.listed + extra, args.beams * width};
   Range range = AllowedUpTo(INFINITY);
@@ -143,7 +147,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm) MergeKernel(const Roun
     for (uint32_t beam = threadIdx.x; beam < args.beams; beam += kThreads) {
       best.Merge({source.keys[beam * args.listed]});
     }
-    range.hi = team::Reduce(best, /*alone=*/true).key;
+    range.hi = team::Reduce(shared.team, best, /*alone=*/true).key;
   }
 
   const auto write = [&](uint32_t rank, float score, uint32_t parent, uint32_t token) {
@@ -151,14 +155,14 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm) MergeKernel(const Roun
     args.parent[entry][rank] = parent;
     args.token[entry][rank] = token;
   };
-  const uint32_t found =
-      ForBest(source, args.count, range, [&](const Key* keys, uint32_t count, uint32_t first) {
+  const uint32_t found = ForBest(
+      shared, source, args.count, range, [&](const Key* keys, uint32_t count, uint32_t first) {
         for (uint32_t i = threadIdx.x; i < count; i += kThreads) {
           const uint32_t parent = IdOf(keys[i]) / width, token = IdOf(keys[i]) % width;
           float score = ValueOf(keys[i]);
           if (args.diversity_rate) {
             const Score plain{args.running(entry, parent), 0, args.normaliser(entry)[parent]};
-            score = plain(Reader<T>(ViewOf<T>(args.logits, entry, parent)).Biased(token));
+            score = plain(Reader<T>(ViewOf<T>(args.logits, entry, parent)).Adjusted(token));
           }
           write(first + i, score, parent, token);
           if (!args.second && first + i == args.count - 1) state = {keys[i], 0};
@@ -172,12 +176,13 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm) MergeKernel(const Roun
 
 template <typename T>
 cudaError_t LaunchRound(const Round& round, int64_t entries, cudaStream_t stream) {
-  const cudaError_t status = LaunchTeams(ListKernel<T>, sizeof(Shared), entries * round.beams,
-                                         {UsefulBlocks(round.logits.width)}, stream, round);
+  const cudaError_t status =
+      LaunchTeams(ListKernel<T>, sizeof(SearchStorage), entries * round.beams,
+                  {UsefulBlocks(round.logits.width)}, stream, round);
   if (status != cudaSuccess) return status;
   const int64_t blocks = CeilDiv<int64_t>(round.beams * round.listed, kMergedKeysPerBlock);
-  return LaunchTeams(MergeKernel<T>, sizeof(Shared), entries, {blocks, false, /*awaits=*/true},
-                     stream, round);
+  return LaunchTeams(MergeKernel<T>, sizeof(SearchStorage), entries,
+                     {blocks, false, /*awaits=*/true}, stream, round);
 }
 
 }  // namespace
@@ -185,7 +190,8 @@ cudaError_t LaunchRound(const Round& round, int64_t entries, cudaStream_t stream
 cudaError_t LaunchBeamCandidates(const BeamCandidatesArgs& args, int64_t entries,
                                  cudaStream_t stream) {
   const uint32_t most = std::min<uint32_t>(args.count, args.logits.width);
-  const uint32_t few = std::max<uint32_t>(kMinBeamList, 4 * CeilDiv(args.count, args.beams));
+  const uint32_t few =
+      std::max<uint32_t>(kMinBeamList, kBeamListFactor * CeilDiv(args.count, args.beams));
   const bool wide = int64_t{args.beams} * most > kMaxMergedKeys && few < most;
   return WithFloatType(args.logits.type, [&](auto type) {
     using T = decltype(type);

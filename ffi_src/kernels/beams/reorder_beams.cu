@@ -14,10 +14,9 @@
 namespace jaxdecode {
 namespace {
 
-constexpr int kMaxBlock = 512;
-constexpr int kHeld = 8;              // units that a thread holds
+using namespace reorder;
+
 constexpr int kLeavesPerLaunch = 48;  // what fits in 4 KB of parameters
-constexpr int kBlocksPerMultiprocessor = 8;
 
 struct Leaves {
   ReorderLeaf leaf[kLeavesPerLaunch];
@@ -159,8 +158,7 @@ int64_t BytesPerBeam(const ReorderLeaf& leaf) {
 
 cudaError_t LaunchReorder(const ReorderArgs& args, const std::vector<ReorderLeaf>& leaves,
                           cudaStream_t stream) {
-  // More threads keep a tile's columns at least 64 bytes wide for the widest searches.
-  const int threads = args.beams > 128 ? kMaxBlock : kMaxBlock / 2;
+  const int threads = args.beams > kManyBeams ? kMaxBlock : kMaxBlock / 2;
   const int64_t entries = args.rows / args.slots.map.count;
   const int blocks = kBlocksPerMultiprocessor * DeviceAttribute(cudaDevAttrMultiProcessorCount);
 

@@ -15,10 +15,10 @@ __global__ void __launch_bounds__(lines::kBlock)
   // The body follows the tokens' alignment, since they are most of the traffic.
   const lines::Cut<int32_t> cut(piece.count(), lines::ElementsToBoundary(tokens));
   uint4 held[lines::kInFlight] = {};
-  cut.ForBody(piece.team, [&](int i, int v) {
+  cut.ForBody(piece.crew, [&](int i, int v) {
     held[i] = reinterpret_cast<const uint4*>(tokens + cut.head)[v];
   });
-  cut.ForBody(piece.team, [&](int i, int v) {
+  cut.ForBody(piece.crew, [&](int i, int v) {
     const auto attend = [&](uint32_t token) -> uint32_t {
       return token != static_cast<uint32_t>(pad_id);
     };
@@ -31,7 +31,7 @@ __global__ void __launch_bounds__(lines::kBlock)
       for (int j = 0; j < 4; ++j) to[j] = static_cast<uint8_t>(four >> 8 * j);
     }
   });
-  cut.ForEdges(piece.team, [&](int i) { out[i] = tokens[i] != pad_id; });
+  cut.ForEdges(piece.crew, [&](int i) { out[i] = tokens[i] != pad_id; });
 }
 
 __global__ void __launch_bounds__(lines::kBlock)
@@ -42,8 +42,8 @@ __global__ void __launch_bounds__(lines::kBlock)
   const int begin = piece.Locate(args.pad_left ? 0 : length);
   const int end = piece.Locate(args.pad_left ? args.window - length : args.window);
   uint8_t* out = args.out[piece.line] + piece.begin;
-  lines::Fill(piece.team, out + begin, uint8_t{0}, end - begin);
-  lines::FillAround(piece.team, out, uint8_t{1}, piece.count(), begin, end);
+  lines::Fill(piece.crew, out + begin, uint8_t{0}, end - begin);
+  lines::FillAround(piece.crew, out, uint8_t{1}, piece.count(), begin, end);
 }
 
 }  // namespace

@@ -5,10 +5,8 @@ namespace jaxdecode {
 namespace {
 
 using lines::Clamp;
+using namespace spread;
 
-// A team writes its piece to this many beams, so most of its reads come from the L1 cache.
-constexpr int kBeamsPerTeam = 8;
-constexpr int kTile = 64;  // rows and slots that a block transposes
 constexpr int kWarps = lines::kBlock / 32;
 
 // Elements [first, first + length) of a row's lines come from `source`, and the rest are `fill`.
@@ -31,13 +29,13 @@ __device__ Run<T> FindRun(const SpreadArgs& args, uint32_t row) {
 }
 
 template <typename T>
-__global__ void __launch_bounds__(lines::kBlock, 4)
+__global__ void __launch_bounds__(lines::kBlock, kBlocksPerSm)
     SpreadKernel(const SpreadArgs args, const lines::Plan plan, const int64_t groups) {
   lines::Piece piece;
   if (!plan.Find(piece)) return;
   const int64_t row = groups == 1 ? piece.line : piece.line / groups;
-  const int64_t first_beam = (piece.line - row * groups) * kBeamsPerTeam;
-  const int beams = static_cast<int>(Clamp<int64_t>(args.beams - first_beam, 0, kBeamsPerTeam));
+  const int64_t first_beam = (piece.line - row * groups) * kBeamsPerCrew;
+  const int beams = static_cast<int>(Clamp<int64_t>(args.beams - first_beam, 0, kBeamsPerCrew));
   const int copies = static_cast<int>(Clamp<int64_t>(args.copies - first_beam, 0, beams));
   const Run<T> run = FindRun<T>(args, row);
   const int begin = piece.Locate(run.first), end = piece.Locate(run.first + run.length);
@@ -45,7 +43,7 @@ __global__ void __launch_bounds__(lines::kBlock, 4)
 
 #pragma unroll 1
   for (int beam = end - begin == piece.count() ? copies : 0; beam < beams; ++beam) {
-    lines::FillAround(piece.team, out + beam * args.width, run.fill, piece.count(), begin,
+    lines::FillAround(piece.crew, out + beam * args.width, run.fill, piece.count(), begin,
                       beam < copies ? end : begin);
   }
   if (begin == end) return;
@@ -53,7 +51,7 @@ __global__ void __launch_bounds__(lines::kBlock, 4)
   T* to = out + begin;
 #pragma unroll 1
   for (int beam = 0; beam < copies; ++beam, to += args.width) {
-    if (to != from) lines::Copy(piece.team, to, from, end - begin);
+    if (to != from) lines::Copy(piece.crew, to, from, end - begin);
   }
 }
 
@@ -107,7 +105,7 @@ __global__ void __launch_bounds__(lines::kBlock)
 
 cudaError_t LaunchSpread(const SpreadArgs& args, cudaStream_t stream) {
   if (args.width == 0) return cudaSuccess;
-  const int64_t groups = CeilDiv<int64_t>(args.beams, kBeamsPerTeam);
+  const int64_t groups = CeilDiv<int64_t>(args.beams, kBeamsPerCrew);
   return lines::WithElementBytes(args.element_bytes, [&](auto element) {
     const lines::Plan plan(args.rows * groups, args.width, sizeof(element));
     return Launch(SpreadKernel<decltype(element)>, plan.shape(), stream, args, plan, groups);

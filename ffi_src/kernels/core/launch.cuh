@@ -47,6 +47,14 @@ cudaError_t Launch(void (*kernel)(Params...), const LaunchShape& shape, cudaStre
   });
 }
 
+// A block's dynamic shared memory, of LaunchShape::shared_bytes. Only a kernel's own body calls
+// this, and hands the parts to the functions that need them.
+template <typename Storage>
+__device__ __forceinline__ Storage& DynamicShared() {
+  extern __shared__ uint4 dynamic_shared[];
+  return *reinterpret_cast<Storage*>(dynamic_shared);
+}
+
 // A property of the current device, or 0 if there is none: the launch then reports why.
 inline int DeviceAttribute(cudaDeviceAttr attribute) {
   int device = 0, value = 0;

@@ -1,18 +1,18 @@
 // Writing lines of elements at memory speed, whatever their length and alignment.
 //
-// A line is cut into pieces, and a team of 1 to 256 threads writes each piece. The aligned body of
-// a piece goes in 16-byte vectors, a few to a thread, and its ragged edges an element at a time.
+// A line is a stretch of consecutive elements, such as a row. It is cut into pieces, and a crew of
+// 1 to 256 neighbouring threads writes each piece. The aligned body of a piece goes in 16-byte
+// vectors, a few to a thread, and its ragged edges an element at a time.
 #pragma once
 
 #include <algorithm>
 #include <cstdint>
 
 #include "kernels/core/launch.cuh"
+#include "kernels/core/tuning.h"
 
 namespace jaxdecode::lines {
 
-constexpr int kBlock = 256;
-constexpr int kInFlight = 4;  // vectors a thread
 constexpr int kVectorBytes = sizeof(uint4);
 constexpr int kSectorBytes = 32;  // two warps should not share one of memory's sectors
 
@@ -34,14 +34,14 @@ __host__ __device__ T Clamp(T x, T low, T high) {
   return x < low ? low : x > high ? high : x;
 }
 
-struct Team {
+struct Crew {
   int lane;
   int size;
 };
 
 // Elements [begin, end) of a line.
 struct Piece {
-  Team team;
+  Crew crew;
   int64_t line;
   int64_t begin;
   int64_t end;
@@ -54,29 +54,29 @@ struct Piece {
   }
 };
 
-// The share of `count` lines of `width` elements among a grid's teams. Neither may be 0.
+// The share of `count` lines of `width` elements among a grid's crews. Neither may be 0.
 class Plan {
  public:
   Plan(int64_t count, int64_t width, int element_bytes) : count_(count), width_(width) {
     const int64_t vectors = CeilDiv<int64_t>(width * element_bytes, kVectorBytes);
-    // Eight lanes fill a cache line, so a team reaches that size before its threads take more.
+    // Eight lanes fill a cache line, so a crew reaches that size before its threads take more.
     const int64_t wanted =
         std::max(CeilDiv<int64_t>(vectors, kInFlight), std::min<int64_t>(vectors, 8));
-    while ((1 << team_log2_) < std::min<int64_t>(wanted, kBlock)) ++team_log2_;
-    piece_ = (kInFlight * kVectorBytes << team_log2_) / element_bytes;
+    while ((1 << crew_log2_) < std::min<int64_t>(wanted, kBlock)) ++crew_log2_;
+    piece_ = (kInFlight * kVectorBytes << crew_log2_) / element_bytes;
     pieces_ = CeilDiv<int64_t>(width, piece_);
   }
 
   LaunchShape shape() const {
-    const int64_t blocks = CeilDiv<int64_t>(count_ * pieces_, kBlock >> team_log2_);
+    const int64_t blocks = CeilDiv<int64_t>(count_ * pieces_, kBlock >> crew_log2_);
     return {dim3(static_cast<unsigned>(blocks)), dim3(kBlock)};
   }
 
   // Finds this thread's piece, if it has one.
   __device__ bool Find(Piece& piece) const {
-    const int size = 1 << team_log2_;
-    const int64_t index = (int64_t{blockIdx.x} * kBlock + threadIdx.x) >> team_log2_;
-    piece.team = {static_cast<int>(threadIdx.x) & (size - 1), size};
+    const int size = 1 << crew_log2_;
+    const int64_t index = (int64_t{blockIdx.x} * kBlock + threadIdx.x) >> crew_log2_;
+    piece.crew = {static_cast<int>(threadIdx.x) & (size - 1), size};
     piece.line = pieces_ == 1 ? index : index / pieces_;
     piece.begin = (index - piece.line * pieces_) * piece_;
     piece.end = piece.begin + piece_ < width_ ? piece.begin + piece_ : width_;
@@ -85,7 +85,7 @@ class Plan {
 
  private:
   int64_t count_, width_, pieces_;
-  int piece_, team_log2_ = 0;
+  int piece_, crew_log2_ = 0;
 };
 
 // A grid with `pieces` blocks along x for each of `rows` rows, in which a block finds its place
@@ -100,7 +100,7 @@ __device__ inline uint32_t GridRow() { return blockIdx.z * gridDim.y + blockIdx.
 
 // Whether so many blocks all run at once, with room to spare.
 inline bool FitsAtOnce(int64_t blocks) {
-  return blocks <= 4 * DeviceAttribute(cudaDevAttrMultiProcessorCount);
+  return blocks <= kBlocksAtOnce * DeviceAttribute(cudaDevAttrMultiProcessorCount);
 }
 
 __device__ inline int Misalignment(const void* address, int boundary = kVectorBytes) {
@@ -129,25 +129,25 @@ struct Cut {
 
   // Calls `visit(register, vector)` for each of this thread's vectors.
   template <typename Visit>
-  __device__ void ForBody(Team team, Visit visit) const {
+  __device__ void ForBody(Crew crew, Visit visit) const {
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      const int vector = team.lane + i * team.size;
+      const int vector = crew.lane + i * crew.size;
       if (vector < vectors) visit(i, vector);
     }
   }
 
   // Calls `visit(element)` for each of this thread's elements in the head and the tail.
   template <typename Visit>
-  __device__ void ForEdges(Team team, Visit visit) const {
+  __device__ void ForEdges(Crew crew, Visit visit) const {
     const int body = vectors * kPerVector<T>;
 #pragma unroll 1
-    for (int i = team.lane; i < count - body; i += team.size) visit(i < head ? i : i + body);
+    for (int i = crew.lane; i < count - body; i += crew.size) visit(i < head ? i : i + body);
   }
 };
 
-// Where a team's body starts.
-__device__ inline int Boundary(Team team) { return team.size > 32 ? kSectorBytes : kVectorBytes; }
+// Where a crew's body starts.
+__device__ inline int Boundary(Crew crew) { return crew.size > 32 ? kSectorBytes : kVectorBytes; }
 
 template <typename T>
 __device__ uint4 Repeated(T value) {
@@ -172,40 +172,40 @@ __device__ inline uint4 Straddle(uint4 a, uint4 b, int skew) {
 
 // `count` is at most a piece's length, here and in Copy.
 template <typename T>
-__device__ void Fill(Team team, T* to, T value, int count) {
+__device__ void Fill(Crew crew, T* to, T value, int count) {
   if (count == 0) return;
-  const Cut<T> cut(count, ElementsToBoundary(to, Boundary(team)));
+  const Cut<T> cut(count, ElementsToBoundary(to, Boundary(crew)));
   const uint4 pattern = Repeated(value);
-  cut.ForBody(team, [&](int, int v) { reinterpret_cast<uint4*>(to + cut.head)[v] = pattern; });
-  cut.ForEdges(team, [&](int i) { to[i] = value; });
+  cut.ForBody(crew, [&](int, int v) { reinterpret_cast<uint4*>(to + cut.head)[v] = pattern; });
+  cut.ForEdges(crew, [&](int i) { to[i] = value; });
 }
 
 template <typename T>
-__device__ void Copy(Team team, T* to, const T* from, int count) {
+__device__ void Copy(Crew crew, T* to, const T* from, int count) {
   constexpr int kBytes = sizeof(T);
-  int head = ElementsToBoundary(to, Boundary(team));
+  int head = ElementsToBoundary(to, Boundary(crew));
   // Aligned loads reach before and after a skewed body. Longer edges keep them inside the source.
   const int skew = (Misalignment(from) + head * kBytes) % kVectorBytes;
-  if (head * kBytes < skew) head += Boundary(team) / kBytes;
+  if (head * kBytes < skew) head += Boundary(crew) / kBytes;
   const Cut<T> cut(count, head, skew ? kVectorBytes - skew : 0);
 
   const auto* source = reinterpret_cast<const uint4*>(from + cut.head - skew / kBytes);
   auto* target = reinterpret_cast<uint4*>(to + cut.head);
   uint4 held[kInFlight] = {};
-  cut.ForBody(team, [&](int i, int v) { held[i] = source[v]; });
+  cut.ForBody(crew, [&](int i, int v) { held[i] = source[v]; });
   if (skew) {
     // The next vector is another lane's, so it costs no second trip to memory.
-    cut.ForBody(team, [&](int i, int v) { held[i] = Straddle(held[i], source[v + 1], skew); });
+    cut.ForBody(crew, [&](int i, int v) { held[i] = Straddle(held[i], source[v + 1], skew); });
   }
-  cut.ForBody(team, [&](int i, int v) { target[v] = held[i]; });
-  cut.ForEdges(team, [&](int i) { to[i] = from[i]; });
+  cut.ForBody(crew, [&](int i, int v) { target[v] = held[i]; });
+  cut.ForEdges(crew, [&](int i) { to[i] = from[i]; });
 }
 
 // Fills a piece's `count` elements but for those from `begin` to `end`.
 template <typename T>
-__device__ void FillAround(Team team, T* to, T value, int count, int begin, int end) {
-  Fill(team, to, value, begin);
-  Fill(team, to + end, value, count - end);
+__device__ void FillAround(Crew crew, T* to, T value, int count, int begin, int end) {
+  Fill(crew, to, value, begin);
+  Fill(crew, to + end, value, count - end);
 }
 
 }  // namespace jaxdecode::lines

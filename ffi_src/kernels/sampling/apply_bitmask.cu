@@ -6,7 +6,7 @@
 namespace jaxdecode {
 namespace {
 
-constexpr int kHeldWhenBusy = 3;  // vectors a thread, where the logits fill the card
+using bitmask::kHeldWhenBusy;
 
 // The mask's `count` bits from `token` on. Tokens beyond a short mask are banned.
 template <int count>

@@ -9,10 +9,8 @@
 namespace jaxdecode {
 namespace {
 
-constexpr int kInFlight = 4;  // tokens of the history that a thread loads at once
-// Logits a thread. Narrow slices spread a few rows over the card. Wide ones read the history fewer
-// times.
-constexpr int kNarrow = 8, kWide = 24;
+using namespace penalties;
+
 constexpr uint32_t kInPrompt = 1u << 31;  // the bits below count occurrences in `generated`
 
 // Calls `visit(token - begin)` for this thread's share of the tokens in [begin, begin + count).

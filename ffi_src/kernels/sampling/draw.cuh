@@ -5,7 +5,8 @@
 // therefore needs no logarithm unless its tail is small enough to win, and no hash if no tail is.
 #pragma once
 
-#include "kernels/selection/tokens.cuh"
+#include "kernels/selection/tempering.cuh"
+#include "kernels/selection/tiles.cuh"
 
 namespace jaxdecode::selection {
 
@@ -90,9 +91,9 @@ class Draw {
   // From here on, skips tokens that cannot reach `score`.
   JD_INLINE void Demand(float score) { reach_ = fminf(reach_, Reach(score)); }
 
-  // A score that the winner among tokens of this mass reaches in all but one draw of 1600.
+  // A score that the winner among tokens of this mass nearly always reaches.
   JD_INLINE float LikelyScore(Weight mass) const {
-    return top_score_ + __logf(masses_.ToRatio(mass)) - 2;
+    return top_score_ + __logf(masses_.ToRatio(mass)) - kLikelyShortfall;
   }
 
   // No token below this value can reach `score`.

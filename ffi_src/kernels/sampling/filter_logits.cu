@@ -1,5 +1,7 @@
 // Finds each row's cut as the sampler does, then writes the row.
+#include "kernels/sampling/sample.h"
 #include "kernels/selection/filter.cuh"
+#include "kernels/selection/team_launch.cuh"
 
 namespace jaxdecode {
 namespace {
@@ -13,43 +15,49 @@ struct NoDraw {
 };
 
 template <typename T>
-JD_INLINE Key LastKept(const Settings& settings, const Masses& masses) {
+JD_INLINE Key LastKept(SearchStorage& shared, const Settings& settings, const Masses& masses) {
   NoDraw none;
-  const Kept kept = Filter<T>(settings, masses, none);
+  const Kept kept = Filter<T>(shared, settings, masses, none);
   // The highest complement is the lowest key.
   const MaxKey complement{~(kept.first < kept.end ? kept.keys[kept.end - 1] : kept.last)};
-  return kept.listed ? ~team::Reduce(complement).key : kept.last;
+  return kept.listed ? ~team::Reduce(shared.team, complement).key : kept.last;
 }
 
 template <typename T>
 __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     FilterLogitsKernel(const FilterLogitsArgs args) {
+  auto& shared = DynamicShared<SearchStorage>();
   const uint32_t index = team::Index();
-  Scan<T> pass(ViewOf<T>(args.filter.logits, index));
-  const Settings settings(LoadNumbers(args.filter, index), args.filter.logits.width);
+  Scan<T> pass(shared, ViewOf<T>(args.filter.logits, index));
+  __shared__ Numbers numbers;
+  LoadNumbers(numbers, args.filter, index);
+  const Settings settings(numbers, args.filter.logits.width);
 
   const float rate = RateOf(settings.temperature);
   const bool summed = settings.NeedsTotal();
   const auto add = [&](Stage stage, const Group& x, float largest, Normaliser& sum) {
     if (stage == Stage::kMasked && summed) sum.Add(x, largest, rate);
   };
-  const MaxKey best = team::Reduce(pass.Run(add, /*bans=*/summed));
+  const MaxKey best = team::Reduce(shared.team, pass.Run(add, /*bans=*/summed));
   const float top = ValueOf(best.key);
 
   Key cut = ~Key{0};
   float divisor = 1;
   const bool valid = settings.Valid(top);
   if (valid && settings.Greedy(top)) {
-    cut = MakeKey(top, BestId<T>(best));
+    cut = MakeKey(top, BestId<T>(shared.row(), best));
   } else if (valid) {
-    cut = settings.KeepsAll() ? 0 : LastKept<T>(settings, Masses(top, rate, ScannedRow().width));
+    cut = settings.KeepsAll()
+              ? 0
+              : LastKept<T>(shared, settings, Masses(top, rate, shared.row().width));
     divisor = settings.temperature;
   }
 
-  WriteRow<T>(args.out[index], args.filter.logits.width, [&](uint32_t id, float value) {
-    if (!valid) return NAN;
-    return MakeKey(value, id) >= cut ? value / divisor : -INFINITY;
-  });
+  WriteRow<T>(shared.row(), args.out[index], args.filter.logits.width,
+              [&](uint32_t id, float value) {
+                if (!valid) return NAN;
+                return MakeKey(value, id) >= cut ? value / divisor : -INFINITY;
+              });
 }
 
 }  // namespace
@@ -57,7 +65,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
 cudaError_t LaunchFilterLogits(const FilterLogitsArgs& args, int64_t rows, cudaStream_t stream) {
   const Logits& logits = args.filter.logits;
   return WithFloatType(logits.type, [&](auto type) {
-    return LaunchTeams(FilterLogitsKernel<decltype(type)>, sizeof(Shared), rows,
+    return LaunchTeams(FilterLogitsKernel<decltype(type)>, sizeof(SearchStorage), rows,
                        {UsefulBlocks(logits.width)}, stream, args);
   });
 }

@@ -4,15 +4,6 @@
 
 namespace jaxdecode {
 
-// What a row is given besides its logits: three floats, an int32, and two pairs of words. The
-// counter is the flat index of the row's first token, high word first.
-enum Number { kTemperature, kTopP, kMinP, kTopK, kKey, kCounter, kNumbers };
-
-struct FilterArgs {
-  Logits logits;
-  Rows<const uint32_t> numbers[kNumbers];
-};
-
 struct FilterLogitsArgs {
   FilterArgs filter;
   Rows<float> out;

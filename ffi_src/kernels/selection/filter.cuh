@@ -1,7 +1,8 @@
-// Which tokens of a row top-k, top-p and min-p keep.
+// The filter: which tokens of a scanned row top-k, top-p and min-p keep.
 //
 // A small k needs one list of the best tokens, in which top-p and min-p are settled too. Otherwise
-// the cuts are searched for one after the other, by count and then by mass. Of a large nucleus only
+// the cuts are searched for one after the other, by count and then by mass. The nucleus is what
+// top-p keeps. Of a large one only
 // the tokens near the cut are listed, and the rest go to the draw as they are weighed.
 #pragma once
 
@@ -26,23 +27,24 @@ namespace detail {
 
 // The k-th best key, and if asked the mass down to it.
 template <typename T>
-JD_RARE Both<MaxKey, Sum> CutByCount(uint32_t k, Masses masses, bool weigh) {
+JD_RARE Both<MaxKey, Sum> CutByCount(SearchStorage& shared, uint32_t k, Masses masses, bool weigh) {
   Range kept = AllowedUpTo(masses.top());
-  if (const Bracket bracket = FindByCount(Tokens<T>{}, kept, k, kListCapacity); bracket.inside) {
-    const uint32_t count = Gather(Tokens<T>{}, bracket.range);
-    const MaxKey cut{team::Leads() ? SortGathered(count)[k - bracket.ahead - 1] : 0};
-    kept.lo = team::Reduce(cut).key;
+  if (const Bracket bracket = FindByCount(shared, Tokens<T>{shared}, kept, k, kListCapacity);
+      bracket.inside) {
+    const uint32_t count = Gather(shared, Tokens<T>{shared}, bracket.range);
+    const MaxKey cut{team::Leads() ? shared.SortedList(count)[k - bracket.ahead - 1] : 0};
+    kept.lo = team::Reduce(shared.team, cut).key;
   }
   if (!weigh) return {{kept.lo}, {}};
   Sum mass;
-  Tokens<T>{}.Visit(kept, [&](Key, float value) { mass.weight += masses(value); });
-  return {{kept.lo}, team::Reduce(mass)};
+  Tokens<T>{shared}.Visit(kept, [&](Key, float value) { mass.weight += masses(value); });
+  return {{kept.lo}, team::Reduce(shared.team, mass)};
 }
 
 // A block's: applies top-p and min-p to the sorted `kept.keys`. A `total` of zero means that they
 // are all that top-k kept.
-JD_INLINE void KeepListed(Kept& kept, uint32_t count, Weight total, const Settings& settings,
-                          const Masses& masses) {
+JD_INLINE void KeepListed(SearchStorage& shared, Kept& kept, uint32_t count, Weight total,
+                          const Settings& settings, const Masses& masses) {
   const uint32_t each = CeilDiv<uint32_t>(count, kThreads);
   kept.first = kept.end = threadIdx.x * each;
   const uint32_t end = min(kept.first + each, count);
@@ -50,7 +52,7 @@ JD_INLINE void KeepListed(Kept& kept, uint32_t count, Weight total, const Settin
   Weight mine = 0, listed;
 #pragma unroll 1
   for (uint32_t i = kept.first; i < end; ++i) mine += masses(ValueOf(kept.keys[i]));
-  const Weight ahead = kept.ahead + team::BlockExclusiveSum(mine, &listed);
+  const Weight ahead = kept.ahead + team::BlockExclusiveSum(shared.team, mine, &listed);
   const Weight target = settings.Target(total ? total : listed);
 #pragma unroll 1
   for (; kept.end < end && ahead + kept.own.weight < target; ++kept.end) {
@@ -67,11 +69,11 @@ struct Split {
 
 // Lists the tokens in `near`, and starts the draw afresh with those above it.
 template <typename T, typename Drawer>
-JD_INLINE Split SplitAt(Range near, const Masses& masses, Drawer& draw) {
-  const List list;
+JD_INLINE Split SplitAt(SearchStorage& shared, Range near, const Masses& masses, Drawer& draw) {
+  const List list = shared.NewList();
   Both<Sum, Sum> sums;
   draw.Restart();
-  Tokens<T>{}.VisitBatches({near.lo, HighestKey(masses.top())}, [&](const auto& batch) {
+  Tokens<T>{shared}.VisitBatches({near.lo, HighestKey(masses.top())}, [&](const auto& batch) {
     uint32_t ahead = 0, through = 0;
 #pragma unroll
     for (int i = 0; i < batch.kSize; ++i) {
@@ -90,32 +92,32 @@ JD_INLINE Split SplitAt(Range near, const Masses& masses, Drawer& draw) {
 // Splits `range` near where the mass reaches top-p's share of `total`. Each way to find that place
 // costs more than the one before, and is tried if that fails.
 template <typename T, typename Drawer>
-JD_INLINE Split SplitNucleus(Range range, Weight total, const Settings& settings,
-                             const Masses& masses, Drawer& draw) {
+JD_INLINE Split SplitNucleus(SearchStorage& shared, Range range, Weight total,
+                             const Settings& settings, const Masses& masses, Drawer& draw) {
   enum { kGuess, kRough, kExact };
-  const Tokens<T> tokens{};
+  const Tokens<T> tokens{shared};
   const Weight target = settings.Target(total);
   const float dropped = (1 - settings.top_p) * masses.ToRatio(total);
 #pragma unroll 1
   for (int way = settings.NeedsTotal() ? kGuess : kRough;; ++way) {
     Range near;
     if (way == kGuess) {
-      near = GuessByMass(masses, dropped);
+      near = GuessByMass(shared, masses, dropped);
       if (near.hi == 0) continue;
       near = {max(near.lo, range.lo), max(near.hi, range.lo - 1)};
     } else if (way == kRough) {
       // Tokens lighter than this cannot add up to what top-p drops.
       const float light = __fdividef(dropped, tokens.size());
       range.lo = max(range.lo, LowestKey(masses.ValueAt(light * 0.99f)));
-      const Rough rough = NarrowRoughly<T>(masses, range, settings.top_p, total);
+      const Rough rough = NarrowRoughly<T>(shared, masses, range, settings.top_p, total);
       near = rough.range, range.lo = near.lo;
       if (rough.crowded) continue;
     } else {
-      const Bracket exact = FindByMass(tokens, range, target, masses);
+      const Bracket exact = FindByMass(shared, tokens, range, target, masses);
       // If even all of them fall short of the target, all are ahead of an empty list.
       near = exact.inside ? exact.range : Range{range.lo, range.lo - 1};
     }
-    const Split split = SplitAt<T>(near, masses, draw);
+    const Split split = SplitAt<T>(shared, near, masses, draw);
     const bool holds = split.ahead < target && (split.through >= target || near.lo == range.lo);
     if (way == kExact || (holds && split.count <= kListCapacity)) return split;
   }
@@ -124,10 +126,10 @@ JD_INLINE Split SplitNucleus(Range range, Weight total, const Settings& settings
 // How many tokens are kept of a row in which all tie, as a padding row's do. Zero for any other
 // row. Searching among ties is far slower than this one pass.
 template <typename T>
-JD_RARE uint32_t KeptOfTies(Settings settings, Masses masses) {
-  const Tokens<T> tokens{};
+JD_RARE uint32_t KeptOfTies(SearchStorage& shared, Settings settings, Masses masses) {
+  const Tokens<T> tokens{shared};
   const Range best{LowestKey(masses.top()), HighestKey(masses.top())};
-  if (team::Reduce(tokens.Count(best)).weight != tokens.size()) return 0;
+  if (team::Reduce(shared.team, tokens.Count(best)).weight != tokens.size()) return 0;
   const Weight count = settings.top_k ? min(settings.top_k, tokens.size()) : tokens.size();
   const Weight each = masses(masses.top());
   return min(count, (settings.Target(count * each) - 1) / each + 1);
@@ -138,8 +140,8 @@ JD_RARE uint32_t KeptOfTies(Settings settings, Masses masses) {
 // The scan must have summed the row's mass if the settings keep all or need the total. `draw` has
 // Restart and Offer, as Draw does. `may_tie` hints that all tokens are equal.
 template <typename T, typename Drawer>
-JD_INLINE Kept Filter(const Settings& settings, const Masses& masses, Drawer& draw,
-                      bool may_tie = false) {
+JD_INLINE Kept Filter(SearchStorage& shared, const Settings& settings, const Masses& masses,
+                      Drawer& draw, bool may_tie = false) {
   Range range = AllowedUpTo(masses.top());
   const uint32_t k = settings.top_k;
   Kept kept;
@@ -147,26 +149,27 @@ JD_INLINE Kept Filter(const Settings& settings, const Masses& masses, Drawer& dr
   Weight total = 0;
   if (k != 0 && k <= kMaxListed) {
     const auto remember = [&](const Key* best, uint32_t, uint32_t) { kept.keys = best; };
-    count = ForBest(Tokens<T>{}, k, range, remember);
+    count = ForBest(shared, Tokens<T>{shared}, k, range, remember);
   } else {
-    if (settings.KeepsAll()) return {range.lo, false, TotalMass(masses)};
-    if (const uint32_t ties = may_tie ? detail::KeptOfTies<T>(settings, masses) : 0) {
+    if (settings.KeepsAll()) return {range.lo, false, TotalMass(shared, masses)};
+    if (const uint32_t ties = may_tie ? detail::KeptOfTies<T>(shared, settings, masses) : 0) {
       return {MakeKey(masses.top(), ties - 1), false, ties * masses(masses.top())};
     }
     if (k != 0) {
-      const auto cut = detail::CutByCount<T>(k, masses, settings.top_p < 1);
+      const auto cut = detail::CutByCount<T>(shared, k, masses, settings.top_p < 1);
       range.lo = cut.first.key, total = cut.second.weight;
     } else if (settings.top_p < 1) {
-      total = TotalMass(masses);
+      total = TotalMass(shared, masses);
     }
     range.lo = max(range.lo, settings.MinPFloor(masses.top()));
     if (settings.top_p >= 1) return {range.lo};
-    const detail::Split split = detail::SplitNucleus<T>(range, total, settings, masses, draw);
+    const detail::Split split =
+        detail::SplitNucleus<T>(shared, range, total, settings, masses, draw);
     kept.last = split.near.hi + 1, kept.ahead = split.ahead, count = split.count;
-    if (team::Leads()) kept.keys = SortGathered(count);
+    if (team::Leads()) kept.keys = shared.SortedList(count);
   }
   kept.listed = true;
-  if (team::Leads()) detail::KeepListed(kept, count, total, settings, masses);
+  if (team::Leads()) detail::KeepListed(shared, kept, count, total, settings, masses);
   return kept;
 }
 

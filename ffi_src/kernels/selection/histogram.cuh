@@ -1,7 +1,12 @@
 // Histograms that narrow down where a running weight, from the best key on, reaches a target.
+//
+// The weight is a count for top-k and a mass for top-p. Each block adds its keys' weights to bins
+// that split a range, the team finds the bin in which the running sum crosses the target, and that
+// bin is the next range. The exact histogram visits a source and adds 64-bit weights. The rough one
+// streams the row and adds 32-bit masses, and answers with a margin.
 #pragma once
 
-#include "kernels/selection/scan.cuh"
+#include "kernels/selection/search_storage.cuh"
 
 namespace jaxdecode::selection {
 
@@ -62,8 +67,8 @@ struct Bracket {
 namespace detail {
 
 // Shared memory has no native 64-bit add.
-JD_INLINE void AddToBin(int bin, Weight weight) {
-  auto* words = reinterpret_cast<uint32_t*>(&GetShared().search.bins[bin]);
+JD_INLINE void AddToBin(SearchStorage& shared, int bin, Weight weight) {
+  auto* words = reinterpret_cast<uint32_t*>(&shared.bins[bin]);
   const uint32_t low = weight;
   uint32_t high = weight >> 32;
   if (low) high += atomicAdd(words, low) > ~low;
@@ -77,20 +82,20 @@ struct Crossing {
 
 // The first warp's: where the team's histograms reach `low`, and where at the latest `high`.
 // Segments come first, so that a block sends 64 words to each peer and not every bin.
-JD_INLINE Crossing Cross(Weight low, Weight high) {
+JD_INLINE Crossing Cross(SearchStorage& shared, Weight low, Weight high) {
   constexpr int kSegment = kBins / kLanes;
-  const Weight* bins = GetShared().search.bins;
+  const Weight* bins = shared.bins;
   Weight own = 0;
 #pragma unroll
   for (int i = 0; i < kSegment; ++i) own += bins[Lane() * kSegment + (i + Lane()) % kSegment];
-  own = team::SumByLane(own);
+  own = team::SumByLane(shared.team, own);
   Weight through = WarpInclusiveSum(own);
   const int segment = FirstLane(through >= low), last_segment = FirstLane(through >= high);
   if (segment < 0) return {kBins, kBins, __shfl_sync(kAllLanes, through, kLanes - 1)};
 
   const int start = segment * kSegment;
   const Weight before = __shfl_sync(kAllLanes, through - own, segment);
-  own = team::SumByLane(start + Lane() < kBins ? bins[start + Lane()] : 0);
+  own = team::SumByLane(shared.team, start + Lane() < kBins ? bins[start + Lane()] : 0);
   through = before + WarpInclusiveSum(own);
   const int first = FirstLane(through >= low), last = FirstLane(through >= high);
   const int latest = last_segment < 0 ? kBins : last_segment * kSegment + kSegment - 1;
@@ -102,8 +107,9 @@ JD_INLINE Crossing Cross(Weight low, Weight high) {
 
 // Narrows `range` to the one bin in which the weight of the source's keys reaches `target`.
 template <typename Source, typename Weigh>
-JD_RARE Bracket NarrowExactly(Source source, Weigh weigh, Range range, float span, Weight target) {
-  for (int i = threadIdx.x; i < kBins; i += kThreads) GetShared().search.bins[i] = 0;
+JD_RARE Bracket NarrowExactly(SearchStorage& shared, Source source, Weigh weigh, Range range,
+                              float span, Weight target) {
+  for (int i = threadIdx.x; i < kBins; i += kThreads) shared.bins[i] = 0;
   __syncthreads();
 
   // Neighbours in one bin are added together, or a row of ties would queue on one address.
@@ -113,17 +119,18 @@ JD_RARE Bracket NarrowExactly(Source source, Weigh weigh, Range range, float spa
   Extent extent;
   source.Visit(range, [&](Key key, float value) {
     const int next = bins.IndexOf(key, value);
-    if (next != bin) detail::AddToBin(bin, run), bin = next, run = 0;
+    if (next != bin) detail::AddToBin(shared, bin, run), bin = next, run = 0;
     run += weigh(value);
     extent.Merge({static_cast<uint32_t>(key >> 32), static_cast<uint32_t>(key >> 32)});
   });
-  detail::AddToBin(bin, run);
+  detail::AddToBin(shared, bin, run);
 
-  const auto found = team::ByFirstWarp([&] { return detail::Cross(target, target); });
+  const auto found =
+      team::ByFirstWarp(shared.team, [&] { return detail::Cross(shared, target, target); });
   if (found.first == kBins) return {range, found.ahead};
   range = bins.RangeOf(found.first, found.first);
   // Where all values are equal, their extent lets the next step go straight to the ids.
-  extent = team::Reduce(extent);
+  extent = team::Reduce(shared.team, extent);
   return {{max(range.lo, Pack(extent.lo, source.last_id())), min(range.hi, Pack(extent.hi, 0))},
           found.ahead,
           found.inside};
@@ -138,19 +145,19 @@ struct Rough {
 // `total`, if any does. Masses of 32 bits cost a tenth of exact ones, and the margin covers their
 // rounding.
 template <typename T>
-JD_RARE Rough NarrowRoughly(Masses masses, Range range, float share, Weight total) {
+JD_RARE Rough NarrowRoughly(SearchStorage& shared, Masses masses, Range range, float share,
+                            Weight total) {
   const Bins bins(range, masses.top() - ValueOf(range.lo));
   if (!bins.by_value()) return {range, false};
-  Stream<T> stream(ScannedRow());
-  auto& search = GetShared().search;
+  Stream<T> stream(shared.row());
   __syncthreads();  // the copies replace a list that may still be being sent
-  for (int i = threadIdx.x; i < kBins * kBinCopies / 4; i += kThreads) search.copies[i] = {};
+  for (int i = threadIdx.x; i < kBins * kBinCopies / 4; i += kThreads) shared.copies[i] = {};
   __syncthreads();
 
   // Lanes add to copies in different banks, because neighbouring tokens often share a value.
   constexpr float kTotal = 0x1p31f;
   const float unit = kTotal / masses.ToRatio(total);
-  uint32_t* copy = reinterpret_cast<uint32_t*>(search.copies) + threadIdx.x % kBinCopies;
+  uint32_t* copy = reinterpret_cast<uint32_t*>(shared.copies) + threadIdx.x % kBinCopies;
   const auto add = [&](Stage stage, uint32_t, const Group& x, float) {
     if (stage != Stage::kMasked) return;
 #pragma unroll
@@ -167,15 +174,16 @@ JD_RARE Rough NarrowRoughly(Masses masses, Range range, float share, Weight tota
     uint32_t sum = 0;
 #pragma unroll
     for (int i = 0; i < kVectors; ++i) {
-      const uint4 part = search.copies[bin * kVectors + (i + bin / 2) % kVectors];
+      const uint4 part = shared.copies[bin * kVectors + (i + bin / 2) % kVectors];
       sum += part.x + part.y + part.z + part.w;
     }
-    search.bins[bin] = sum;
+    shared.bins[bin] = sum;
   }
 
-  const Weight target = __float2uint_rn(share * kTotal), margin = ScannedRow().width + 2048;
-  const auto found = team::ByFirstWarp(
-      [&] { return detail::Cross(target > margin ? target - margin : 0, target + margin); });
+  const Weight target = __float2uint_rn(share * kTotal), margin = shared.row().width + 2048;
+  const auto found = team::ByFirstWarp(shared.team, [&] {
+    return detail::Cross(shared, target > margin ? target - margin : 0, target + margin);
+  });
   // The lowest bin may have counted ties that lie below the range, and proves nothing.
   const int lowest = bins.IndexOf(ValueOf(range.lo));
   range = bins.RangeOf(min(found.first, lowest), found.last);

@@ -1,4 +1,9 @@
-// Rank order as one integer: a larger key ranks first, and no two tokens of a row share a key.
+// Rank order as one integer.
+//
+// Tokens rank by value, and equal values by the lower id. A value's order is its bits, changed so
+// that they compare as integers in the way that the values do. A token's key is that order followed
+// by the complement of its id. So a larger key ranks first, no two tokens of a row share a key, and
+// "the best k tokens" is "the keys from some key up". That key is called the cut.
 #pragma once
 
 #include <cfloat>
@@ -9,7 +14,7 @@
 
 namespace jaxdecode::selection {
 
-using Key = unsigned long long;  // the value's order, then the complement of the id; 0 is no token
+using Key = unsigned long long;  // 0 is no token
 
 // NaN is first, and -0.0 equals 0.0.
 JD_INLINE uint32_t Order(float value) {

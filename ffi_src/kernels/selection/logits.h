@@ -1,4 +1,8 @@
-// Rows of logits, and the options that change their values before any selection.
+// Rows of logits, and the options that change them before any selection.
+//
+// A row has a logit for each token, and a token's id is its index in the row. A token's value is
+// its logit in float32, after the bias. A token is banned, which is to have the value -inf, if its
+// bit in the bitmask is clear. Ids from `vocab_size` on are padding, and are not part of the row.
 #pragma once
 
 #include "kernels/core/rows.h"
@@ -18,6 +22,15 @@ struct Logits {
 
   // For operands that hold a part for each beam: how far apart the parts are, or 0 if shared.
   int32_t bias_per_beam, bitmask_per_beam, vocab_size_per_beam;
+};
+
+// What a row is given besides its logits: three floats, an int32, and two pairs of words. The
+// counter is the flat index of the row's first token, high word first.
+enum Number { kTemperature, kTopP, kMinP, kTopK, kKey, kCounter, kNumbers };
+
+struct FilterArgs {
+  Logits logits;
+  Rows<const uint32_t> numbers[kNumbers];
 };
 
 }  // namespace jaxdecode

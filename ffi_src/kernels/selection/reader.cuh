@@ -1,174 +1,32 @@
-// Reads one row of logits as float32, with its bias and bitmask.
+// Reads one row as float32: a group at a time, or a few tokens by id.
 //
-// A warp reads a tile at a time, and each lane gets a group of the tile: runs of `kRun`
-// neighbouring tokens, 32 runs apart. Which tokens form a group never depends on the row's address
-// or on the launch shape. No load touches a byte outside the row.
+// A group passes through three stages: raw logits, adjusted values, and those with the banned
+// tokens at -inf. A row is plain if it is whole aligned runs with no adjustment, as most are, and
+// code that is told so leaves out the other cases. The reader uses no shared memory.
 #pragma once
 
-#include "kernels/selection/logits.h"
-#include "kernels/selection/reductions.cuh"
+#include "kernels/core/launch.cuh"
+#include "kernels/selection/adjustment.cuh"
 
 namespace jaxdecode::selection {
 
-using Group = float[kGroup];
-
-// How far an element of a group lies from the first.
-template <int kRun>
-JD_INLINE uint32_t Offset(uint32_t element) {
-  return element + element / kRun * kRun * (kLanes - 1);
-}
-
-template <int kRun>
-JD_INLINE uint32_t TokenId(uint32_t tile, uint32_t element, uint32_t lane = Lane()) {
-  return tile * kTile + lane * kRun + Offset<kRun>(element);
-}
-
-JD_INLINE float Largest(const Group& x) {
-  float parts[2] = {x[0], x[1]};
-#pragma unroll
-  for (int i = 2; i < kGroup; ++i) parts[i % 2] = MaxOrNan(parts[i % 2], x[i]);
-  return MaxOrNan(parts[0], parts[1]);
-}
-
-namespace detail {
-
-JD_INLINE float Widen(float x) { return x; }
-JD_INLINE float Widen(__nv_bfloat16 x) { return __bfloat162float(x); }
-JD_INLINE float Widen(__half x) { return __half2float(x); }
-
-// Element `i` of a 32-bit word.
-template <typename T>
-JD_INLINE float FromWord(uint32_t word, int i) {
-  if constexpr (std::is_same_v<T, float>) {
-    return __uint_as_float(word);
-  } else if constexpr (std::is_same_v<T, __nv_bfloat16>) {
-    return __uint_as_float(i ? word & 0xffff0000u : word << 16);
-  } else {
-    return __half2float(__ushort_as_half(i ? word >> 16 : word));
-  }
-}
-
-// The lane's group as stored, in 32-bit words.
-template <typename T, int kRun>
-struct Packed {
-  static constexpr int kPerWord = 4 / sizeof(T), kWords = kRun / kPerWord, kRuns = kGroup / kRun;
-
-  uint32_t words[kRuns][kWords + 1];  // the last is for a run that starts in the middle of a word
-  bool odd = false;
-
-  JD_INLINE float operator[](int i) const {
-    return FromWord<T>(words[i / kRun][i % kRun / kPerWord], i % kPerWord);
-  }
-
-  JD_INLINE float LargestOfPairs() const {
-    uint32_t parts[2] = {words[0][0], words[0][1]};
-#pragma unroll
-    for (int i = 2; i < kRuns * kWords; ++i) {
-      parts[i % 2] = MaxOrNan(parts[i % 2], words[i / kWords][i % kWords], T{});
-    }
-    const uint32_t pair = MaxOrNan(parts[0], parts[1], T{});
-    return MaxOrNan(FromWord<T>(pair, 0), FromWord<T>(pair, 1));
-  }
-
-  // Whether every run of the tile is aligned, and is either all inside the row or all beyond it.
-  JD_INLINE static bool InVectors(const T* row, uint32_t width, uint32_t tile) {
-    return reinterpret_cast<uintptr_t>(row) % 16 == 0 &&
-           ((tile + 1) * kTile <= width || width % kRun == 0);
-  }
-
-  JD_INLINE void LoadVectors(const T* row, uint32_t width, uint32_t first, uint32_t blank) {
-    const int32_t left = width - first;
-    const auto* vectors = reinterpret_cast<const uint4*>(row + first);
-#pragma unroll
-    for (int run = 0; run < kRuns; ++run) {
-#pragma unroll
-      for (int w = 0; w < kWords; w += 4) {
-        uint4 v = {blank, blank, blank, blank};
-        if (run * kLanes * kRun < left) v = __ldg(vectors + (run * kLanes * kWords + w) / 4);
-        words[run][w] = v.x, words[run][w + 1] = v.y;
-        words[run][w + 2] = v.z, words[run][w + 3] = v.w;
-      }
-    }
-  }
-
-  JD_INLINE void LoadWords(const T* row, uint32_t first) {
-    odd = kPerWord == 2 && reinterpret_cast<uintptr_t>(row) % 4 != 0;
-    const auto* source = reinterpret_cast<const uint32_t*>(row + first - odd);
-#pragma unroll
-    for (int run = 0; run < kRuns; ++run) {
-      const uint32_t* from = source + run * kLanes * kWords;
-      // An odd run has only half of its first and last words.
-      const auto* halves = reinterpret_cast<const uint16_t*>(from);
-      words[run][0] = odd ? __ldg(halves + 1) : __ldg(from);
-#pragma unroll
-      for (int w = 1; w < kWords; ++w) words[run][w] = __ldg(from + w);
-      words[run][kWords] = odd ? __ldg(halves + 2 * kWords) : 0;
-    }
-  }
-
-  // Comes before any element is read. Until then the loads can stay in flight.
-  JD_INLINE void Settle() {
-    if (!odd) return;
-    odd = false;
-#pragma unroll
-    for (int run = 0; run < kRuns; ++run) {
-#pragma unroll
-      for (int w = 0; w < kWords; ++w) {
-        words[run][w] = __byte_perm(words[run][w], words[run][w + 1], w ? 0x5432 : 0x5410);
-      }
-    }
-  }
-
-  // Tokens beyond the row are -inf. Fails on a short last tile that is not in vectors.
-  template <bool kInVectors>
-  JD_INLINE bool TryLoad(const T* row, uint32_t width, uint32_t tile, uint32_t lane = Lane()) {
-    constexpr uint32_t kNoLogits = std::is_same_v<T, float>    ? 0xff800000u
-                                   : std::is_same_v<T, __half> ? 0xfc00fc00u
-                                                               : 0xff80ff80u;
-    const uint32_t first = TokenId<kRun>(tile, 0, lane);
-    if (kInVectors || InVectors(row, width, tile))
-      return LoadVectors(row, width, first, kNoLogits), true;
-    if ((tile + 1) * kTile <= width) return LoadWords(row, first), true;
-    return false;
-  }
-};
-
-// Calls take(element, value) for the lane's group, with `fill` for tokens beyond the row.
-template <int kRun, typename T, typename Take>
-JD_INLINE void ReadEach(const T* row, uint32_t width, uint32_t tile, float fill, Take take) {
-  const uint32_t first = TokenId<kRun>(tile, 0);
-  const int32_t left = width - first;
-#pragma unroll
-  for (int i = 0; i < kGroup; ++i) {
-    const int step = Offset<kRun>(i);
-    take(i, Widen(step < left ? __ldg(row + first + step) : T(fill)));
-  }
-}
-
-}  // namespace detail
-
-// Where a row lies, and how its tiles are grouped into units.
+// Where a row lies, and how it is divided.
 struct alignas(16) RowView {
-  const void* values;
-  const void* bias;
+  const void* logits;
   const uint32_t* mask;
   uint32_t width;  // without the vocabulary's padding
   uint32_t mask_words;
   uint32_t tiles, unit_tiles;
-  bool bias_is_f32;
-  bool plain;  // whether the row is aligned runs with no bias, as most are
+  Adjustment adjustment;
+  bool plain;
 };
 
 template <typename T>
 JD_INLINE RowView ViewOf(const Logits& logits, uint32_t row, int64_t beam = 0) {
   RowView view{};
-  view.values = static_cast<const T*>(logits.values[row]) + beam * logits.width;
+  view.logits = static_cast<const T*>(logits.values[row]) + beam * logits.width;
   view.width = logits.width;
-  if (logits.bias) {
-    view.bias_is_f32 = logits.bias_type == FloatType::kF32;
-    view.bias = static_cast<const char*>(logits.bias[row]) +
-                beam * logits.bias_per_beam * (view.bias_is_f32 ? sizeof(float) : sizeof(T));
-  }
+  view.adjustment = Adjustment::Of<T>(logits, row, beam);
   if (logits.bitmask) {
     view.mask = logits.bitmask[row] + beam * logits.bitmask_per_beam;
     view.mask_words = logits.mask_words;
@@ -177,8 +35,8 @@ JD_INLINE RowView ViewOf(const Logits& logits, uint32_t row, int64_t beam = 0) {
     const int32_t size = logits.vocab_size[row][beam * logits.vocab_size_per_beam];
     view.width = max(0, min(logits.width, size));
   }
-  view.plain =
-      !view.bias && (reinterpret_cast<uintptr_t>(view.values) | view.width * sizeof(T)) % 16 == 0;
+  view.plain = !view.adjustment.active() &&
+               (reinterpret_cast<uintptr_t>(view.logits) | view.width * sizeof(T)) % 16 == 0;
   view.tiles = CeilDiv<uint32_t>(view.width, kTile);
   view.unit_tiles = max(1u, CeilDiv<uint32_t>(view.tiles, kMaxUnits));
   return view;
@@ -190,36 +48,33 @@ class Reader {
   static constexpr int kVectorRun = 16 / sizeof(T);
 
   JD_INLINE explicit Reader(const RowView& view)
-      : values_(static_cast<const T*>(view.values)),
-        bias_(view.bias),
+      : logits_(static_cast<const T*>(view.logits)),
+        adjustment_(view.adjustment),
         mask_(view.mask),
         width_(view.width),
-        bias_is_f32_(view.bias_is_f32),
         plain_(view.plain),
         mask_words_(view.mask_words) {}
 
   JD_INLINE bool plain() const { return plain_; }
-  JD_INLINE bool has_bias() const { return bias_ != nullptr; }
+  JD_INLINE bool adjusts() const { return adjustment_.active(); }
   JD_INLINE bool has_mask() const { return mask_ != nullptr; }
 
-  JD_INLINE float Raw(uint32_t id) const { return detail::Widen(__ldg(values_ + id)); }
+  JD_INLINE float Raw(uint32_t id) const { return Widen(__ldg(logits_ + id)); }
 
   template <int kCount>
-  JD_INLINE void Biased(const uint32_t (&ids)[kCount], float (&values)[kCount]) const {
+  JD_INLINE void Adjusted(const uint32_t (&ids)[kCount], float (&values)[kCount]) const {
     for (int i = 0; i < kCount; ++i) values[i] = Raw(ids[i]);
-    WithBias([&](const auto* bias) {
-      for (int i = 0; i < kCount; ++i) values[i] += detail::Widen(__ldg(bias + ids[i]));
-    });
+    adjustment_.Apply<T>(AtIds<kCount>{ids}, values);
   }
 
-  JD_INLINE float Biased(uint32_t id) const {
+  JD_INLINE float Adjusted(uint32_t id) const {
     float value[1];
-    return Biased({id}, value), value[0];
+    return Adjusted({id}, value), value[0];
   }
 
   // A tile whose loads are in flight.
   struct Fetched {
-    detail::Packed<T, kVectorRun> packed{};
+    Packed<T, kVectorRun> packed{};
     bool whole = false;
     uint32_t mask_word = 0;
   };
@@ -227,11 +82,11 @@ class Reader {
   // `kPlain` promises a plain row, and leaves out the code for any other.
   template <bool kPlain>
   JD_INLINE void Fetch(uint32_t tile, Fetched& fetched) const {
-    fetched.whole = fetched.packed.template TryLoad<kPlain>(values_, width_, tile);
+    fetched.whole = fetched.packed.template TryLoad<kPlain>(logits_, width_, tile);
     if (has_mask()) fetched.mask_word = MaskWord(tile);
   }
 
-  // Returns the largest.
+  // Puts the raw logits in `x`, and returns the largest.
   template <bool kPlain>
   JD_INLINE float Unpack(uint32_t tile, Fetched& fetched, Group& x) const {
     if (!kPlain && !fetched.whole) return Load<kVectorRun>(tile, x), Largest(x);
@@ -244,34 +99,23 @@ class Reader {
 
   template <int kRun>
   JD_INLINE void Load(uint32_t tile, Group& x) const {
-    detail::ReadEach<kRun>(values_, width_, tile, -INFINITY, [&](int i, float v) { x[i] = v; });
+    ReadEach<kRun>(logits_, width_, tile, -INFINITY, [&](int i, float v) { x[i] = v; });
   }
 
   template <int kRun = kVectorRun>
-  JD_INLINE void AddBias(uint32_t tile, Group& x) const {
-    WithBias([&](const auto* bias) {
-      if constexpr (kRun == kVectorRun) {
-        detail::Packed<std::decay_t<decltype(*bias)>, kRun> packed;
-        if (packed.InVectors(bias, width_, tile)) {
-          packed.LoadVectors(bias, width_, TokenId<kRun>(tile, 0), 0);
-#pragma unroll
-          for (int i = 0; i < kGroup; ++i) x[i] += packed[i];
-          return;
-        }
-      }
-      detail::ReadEach<kRun>(bias, width_, tile, 0.0f, [&](int i, float v) { x[i] += v; });
-    });
+  JD_INLINE void Adjust(uint32_t tile, Group& x) const {
+    adjustment_.Apply<T>(AtGroup<kRun>{tile, width_}, x);
   }
 
-  // A bit for each token of any one group that is allowed, and whose biased value `misses` does not
+  // A group's hits: a bit for each of its tokens that is allowed, and whose value `misses` does not
   // answer with a set sign bit. Unlike a comparison, that leaves most work to the float unit.
   template <typename Misses>
   JD_INLINE uint32_t Hits(uint32_t tile, uint32_t lane, Misses misses) const {
     const uint32_t first = TokenId<kVectorRun>(tile, 0, lane);
-    detail::Packed<T, kVectorRun> packed{};
+    Packed<T, kVectorRun> packed{};
     const bool whole =
-        plain() ? packed.template TryLoad<true>(values_, width_, tile, lane)
-                : !has_bias() && packed.template TryLoad<false>(values_, width_, tile, lane);
+        plain() ? packed.template TryLoad<true>(logits_, width_, tile, lane)
+                : !adjusts() && packed.template TryLoad<false>(logits_, width_, tile, lane);
     constexpr uint32_t kRunBits = (1u << kVectorRun) - 1;
     uint32_t allowed = ~0u;
     if (has_mask() || (tile + 1) * kTile > width_) {
@@ -303,7 +147,7 @@ class Reader {
         uint32_t ids[kVectorRun];
         float x[kVectorRun];
         for (int i = 0; i < kVectorRun; ++i) ids[i] = min(first + run * kLanes + i, width_ - 1);
-        Biased(ids, x);
+        Adjusted(ids, x);
         bits += missed([&](int i) { return x[i]; }) << run;
       }
     }
@@ -343,21 +187,11 @@ class Reader {
     return index < mask_words_ ? __ldg(mask_ + index) : 0;
   }
 
-  template <typename Use>
-  JD_INLINE void WithBias(Use use) const {
-    if (!has_bias()) return;
-    if (std::is_same_v<T, float> || bias_is_f32_) {
-      use(static_cast<const float*>(bias_));
-    } else {
-      use(static_cast<const T*>(bias_));
-    }
-  }
-
-  const T* values_;
-  const void* bias_;
+  const T* logits_;
+  Adjustment adjustment_;
   const uint32_t* mask_;
   uint32_t width_;
-  bool bias_is_f32_, plain_;
+  bool plain_;
   uint32_t mask_words_;
 };
 

@@ -1,17 +1,19 @@
-// What a team can reduce. Each type starts as its identity, and merges across a warp so that every
-// lane gets the result.
+// What threads can merge into one result.
+//
+// Each type starts as its identity, and has AcrossWarp, which gives every lane the merge of all 32.
+// team::Reduce builds on that.
 #pragma once
 
 #include "kernels/core/ptx.cuh"
+#include "kernels/core/tuning.h"
 #include "kernels/selection/key.cuh"
-#include "kernels/selection/team_launch.cuh"
 
 namespace jaxdecode::selection {
 
 constexpr unsigned kAllLanes = ~0u;
 constexpr float kLog2E = 1.4426950408889634f;
 
-// A count of tokens or a fixed-point mass. Integer sums come out the same in any order.
+// A count of tokens or a mass (see tempering.cuh). Integer sums come out the same in any order.
 using Weight = unsigned long long;
 
 JD_INLINE int Lane() { return threadIdx.x % kLanes; }
@@ -30,7 +32,7 @@ JD_INLINE T WarpInclusiveSum(T value) {
   return value;
 }
 
-// A warp's: turns each lane's values into running sums over all of them.
+// A whole warp turns each lane's values into running sums over all of them.
 template <typename T, size_t kCount>
 JD_INLINE void Accumulate(T (&values)[kCount]) {
   for (int i = 1; i < kCount; ++i) values[i] += values[i - 1];

@@ -1,7 +1,9 @@
-// A row's temperature, top-k, top-p and min-p.
+// A row's settings: its temperature, top-k, top-p and min-p.
+//
+// They wait in shared memory as numbers, so that a kernel need not hold them in registers.
 #pragma once
 
-#include "kernels/sampling/sample.h"
+#include "kernels/selection/logits.h"
 #include "kernels/selection/tempering.cuh"
 
 namespace jaxdecode::selection {
@@ -10,9 +12,8 @@ using Numbers = uint2[kNumbers];
 
 // A block's: brings the row's numbers to shared memory. Each has its own warp, or the loads would
 // wait for each other.
-JD_INLINE const Numbers& LoadNumbers(const FilterArgs& args, uint32_t row) {
+JD_INLINE void LoadNumbers(Numbers& numbers, const FilterArgs& args, uint32_t row) {
   static_assert(kNumbers <= kWarps);
-  __shared__ Numbers numbers;
   if (const int which = kWarps - 1 - Warp(); which < kNumbers) {
     uint2 words{which == kTopP ? __float_as_uint(1.0f) : 0, 0};
     if (const Rows<const uint32_t> source = args.numbers[which]) {
@@ -22,7 +23,6 @@ JD_INLINE const Numbers& LoadNumbers(const FilterArgs& args, uint32_t row) {
     if (Lane() == 0) numbers[which] = words;
   }
   __syncthreads();
-  return numbers;
 }
 
 struct Settings {

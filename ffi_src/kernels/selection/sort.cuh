@@ -1,12 +1,20 @@
 // A block's sort of distinct keys in shared memory, best first.
 //
 // A short list is ranked by comparing every pair. A longer one is first split into buckets by a
-// sample of its own keys, so the cost does not depend on how the values are distributed.
+// sample of its own keys, the splitters, and pairs are compared only within a bucket. So the cost
+// does not depend on how the values are distributed.
 #pragma once
 
-#include "kernels/selection/search_storage.cuh"
+#include "kernels/selection/list.cuh"
 
 namespace jaxdecode::selection {
+
+struct SortStorage {
+  Key splitters[kDirectSort];
+  uint32_t starts[kDirectSort + 1];  // of each bucket in the list
+  uint8_t buckets[kListCapacity];    // of each key
+};
+
 namespace detail {
 
 // Compares kSortStep keys at each `stride`, from an even `first`. Zeros must follow the list.
@@ -35,13 +43,13 @@ JD_INLINE void RankPairs(const Key* keys, int count, Key* sorted) {
   __syncthreads();
 }
 
-JD_INLINE void SortLong(int count) {
+JD_INLINE void SortLong(ListStorage& list, SortStorage& storage, int count) {
   constexpr int kBuckets = kDirectSort, kEach = kListCapacity / kThreads;
-  auto& [splitters, starts, buckets] = GetShared().search.sort;
-  Key *keys = GetShared().search.list.gathered, *spare = GetShared().search.list.found;
+  auto& [splitters, starts, buckets] = storage;
+  Key *keys = list.gathered, *spare = list.found;
 
   // One key from each stretch of the list, at an irregular place: the list's order has periods.
-  const uint32_t samples = min(kBuckets - 1, count / 8), t = threadIdx.x;
+  const uint32_t samples = min(kBuckets - 1, count / kKeysPerSplitter), t = threadIdx.x;
   if (t < samples) {
     spare[t] = keys[t * count / samples + __umulhi(t * t * 0x9e3779b9u, count / samples)];
   } else {
@@ -100,9 +108,8 @@ JD_INLINE void SortLong(int count) {
 }  // namespace detail
 
 // Sorts the gathered keys, and returns where the whole block may read them.
-JD_INLINE const Key* SortGathered(int count) {
-  ListStorage& list = GetShared().search.list;
-  if (count > kDirectSort) return detail::SortLong(count), list.gathered;
+JD_INLINE const Key* SortGathered(ListStorage& list, SortStorage& storage, int count) {
+  if (count > kDirectSort) return detail::SortLong(list, storage, count), list.gathered;
   return detail::RankPairs(list.gathered, count, list.found), list.found;
 }
 

@@ -1,16 +1,36 @@
-// The blocks that work on one row: a cluster, or a single block where there are no clusters.
-// Every thread of the team must make the same calls, except those that say they are a block's.
+// A team is the blocks that work on one row: a cluster, or one block where there are no clusters.
+// Its first block leads, and settles whatever one block must.
 //
-// Blocks only ever send to each other, and wait only for what they are sent. So none reads
-// another's memory, and each may leave as soon as it is done.
+// A merge goes across each warp, through shared memory to the block's first warp, and from there to
+// every other block's inbox. Blocks only ever send to each other, and wait only for what they are
+// sent. So none reads another's memory, and each may leave as soon as it is done.
+//
+// In this folder every thread of the team must make the same calls, unless a comment says that a
+// function is "a block's", "a warp's", "the first warp's" or "a thread's".
 #pragma once
 
 #include <cstring>
 
-#include "kernels/selection/search_storage.cuh"
+#include "kernels/core/launch.cuh"
+#include "kernels/selection/reductions.cuh"
 
-namespace jaxdecode::selection::team {
+namespace jaxdecode::selection {
 
+constexpr int kMessageWords = 3;  // the size of the largest value that can be merged
+
+struct TeamStorage {
+  Word from_warps[kWarps][kMessageWords];
+  Word result[kMessageWords];
+  Weight warp_sums[kWarps];
+  // Used in turn, since a peer may send its next message before this block has read the last.
+  Word inboxes[2][kMaxTeam * kLanes];
+  cluster::Mailbox mailboxes[2], delivery;
+  uint32_t exchanges, deliveries;
+};
+
+namespace team {
+
+// The team's row.
 JD_INLINE uint32_t Index() { return blockIdx.x; }
 JD_INLINE int Size() { return cluster::Size(); }
 JD_INLINE bool Leads() { return cluster::Rank() == 0; }
@@ -19,10 +39,9 @@ JD_INLINE int Warps() { return Size() * kWarps; }
 JD_INLINE int WarpIndex(int warp = Warp()) { return warp * Size() + cluster::Rank(); }
 
 // Announces this block to its peers. Join must follow, and work between the two is free.
-JD_INLINE void Start() {
+JD_INLINE void Start(TeamStorage& storage) {
   if (Size() == 1) return;
   if (threadIdx.x == 0) {
-    TeamStorage& storage = GetShared().team;
     storage.exchanges = storage.deliveries = 0;
     for (auto& box : storage.mailboxes) cluster::Open(&box);
     cluster::Open(&storage.delivery);
@@ -73,10 +92,9 @@ struct Words {
 
 // The first warp's: sends `value` to every block. Lane r gets block r's, and the other lanes T{}.
 template <typename T>
-JD_INLINE T Exchange(T value) {
+JD_INLINE T Exchange(TeamStorage& storage, T value) {
   if (Size() == 1) return Lane() == 0 ? value : T{};
   using Words = detail::Words<T>;
-  TeamStorage& storage = GetShared().team;
   const uint32_t exchange = detail::Next(&storage.exchanges), turn = exchange % 2;
   Word* inbox = storage.inboxes[turn];
   if (Lane() < Size()) {
@@ -92,9 +110,8 @@ JD_INLINE T Exchange(T value) {
 }
 
 // The first warp's: each lane's word, summed over the same lane of every block.
-JD_INLINE Word SumByLane(Word word) {
+JD_INLINE Word SumByLane(TeamStorage& storage, Word word) {
   if (Size() == 1) return word;
-  TeamStorage& storage = GetShared().team;
   const uint32_t exchange = detail::Next(&storage.exchanges), turn = exchange % 2;
   Word* inbox = storage.inboxes[turn] + Lane();
 #pragma unroll 4
@@ -109,8 +126,8 @@ JD_INLINE Word SumByLane(Word word) {
 }
 
 // Copies this block's `count` words to `to` in the first block, which waits for `total` in all.
-JD_INLINE void Deliver(const Word* from, uint32_t count, Word* to, uint32_t total) {
-  TeamStorage& storage = GetShared().team;
+JD_INLINE void Deliver(TeamStorage& storage, const Word* from, uint32_t count, Word* to,
+                       uint32_t total) {
 #pragma unroll 1
   for (uint32_t i = threadIdx.x; i < count; i += kThreads) {
     cluster::Send(from[i], to + i, &storage.delivery, 0);
@@ -124,9 +141,9 @@ JD_INLINE void Deliver(const Word* from, uint32_t count, Word* to, uint32_t tota
 
 // A block's: once all threads have come, the first warp calls `work` and all get its result.
 template <typename Work>
-JD_INLINE auto ByFirstWarp(Work work) {
+JD_INLINE auto ByFirstWarp(TeamStorage& storage, Work work) {
   using Words = detail::Words<decltype(work())>;
-  Word* slot = GetShared().team.result;
+  Word* slot = storage.result;
   __syncthreads();
   if (Warp() == 0) {
     const auto result = work();
@@ -138,26 +155,26 @@ JD_INLINE auto ByFirstWarp(Work work) {
 
 // A block's: ByFirstWarp, where `work` takes the merge of every thread's value.
 template <typename T, typename Work>
-JD_INLINE auto WithMerged(T value, Work work) {
-  auto& slots = GetShared().team.from_warps;
+JD_INLINE auto WithMerged(TeamStorage& storage, T value, Work work) {
+  auto& slots = storage.from_warps;
   value = value.AcrossWarp();
   if (Lane() == 0) detail::Words<T>::Store(value, slots[threadIdx.x / kLanes]);
-  return ByFirstWarp([&] {
+  return ByFirstWarp(storage, [&] {
     return work((Lane() < kWarps ? detail::Words<T>::Load(slots[Lane()]) : T{}).AcrossWarp());
   });
 }
 
 // Merges every thread's value. A block that is `alone` merges only its own threads'.
 template <typename T>
-JD_INLINE T Reduce(T value, bool alone = false) {
-  return WithMerged(value, [&](T merged) {
-    return alone || Size() == 1 ? merged : Exchange(merged).AcrossWarp();
+JD_INLINE T Reduce(TeamStorage& storage, T value, bool alone = false) {
+  return WithMerged(storage, value, [&](T merged) {
+    return alone || Size() == 1 ? merged : Exchange(storage, merged).AcrossWarp();
   });
 }
 
 // A block's: the sum over the threads before this one, and over all.
-JD_INLINE Weight BlockExclusiveSum(Weight weight, Weight* total) {
-  Weight* sums = GetShared().team.warp_sums;
+JD_INLINE Weight BlockExclusiveSum(TeamStorage& storage, Weight weight, Weight* total) {
+  Weight* sums = storage.warp_sums;
   const Weight through = WarpInclusiveSum(weight);
   if (Lane() == kLanes - 1) sums[threadIdx.x / kLanes] = through;
   __syncthreads();
@@ -171,4 +188,5 @@ JD_INLINE Weight BlockExclusiveSum(Weight weight, Weight* total) {
   return before + through - weight;
 }
 
-}  // namespace jaxdecode::selection::team
+}  // namespace team
+}  // namespace jaxdecode::selection

@@ -22,14 +22,19 @@ cudaError_t Measure(const void* kernel, size_t shared_bytes, Capacity* capacity)
   *capacity = {};
   // Code built for an older card has no cluster instructions, even when a newer card runs it.
   if (attributes.ptxVersion < 90 || !DeviceAttribute(cudaDevAttrClusterLaunch)) return cudaSuccess;
-  status = cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1);
-  for (unsigned size = 2; size <= kMaxTeam && status == cudaSuccess; ++size) {
+  // A card may refuse some sizes, as a partition of one can. Its other sizes still serve.
+  bool refused = cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1);
+  for (unsigned size = 2; size <= kMaxTeam; ++size) {
+    int teams = 0;
     status =
         WithConfig({dim3(1, size), kThreads, shared_bytes, size}, nullptr, [&](const auto& config) {
-          return cudaOccupancyMaxActiveClusters(&(*capacity)[size], kernel, &config);
+          return cudaOccupancyMaxActiveClusters(&teams, kernel, &config);
         });
+    (*capacity)[size] = status == cudaSuccess ? teams : 0;
+    refused |= status != cudaSuccess;
   }
-  return status;
+  if (refused) cudaGetLastError();  // or the runtime would keep the refusal as its last error
+  return cudaSuccess;
 }
 
 cudaError_t CachedCapacity(const void* kernel, size_t shared_bytes, Capacity* capacity) {

@@ -1,4 +1,9 @@
-// What a temperature does to a row: its tokens' weights, and whether it is greedy or invalid.
+// What a temperature does to a row.
+//
+// A row's top is its best value, and its rate is log2(e) / temperature. A token's ratio is its
+// probability over the best token's: 2^((value - top) * rate). Its mass is that ratio in fixed
+// point, so that sums of masses are exact. A greedy row keeps only its best token, and an invalid
+// one none.
 #pragma once
 
 #include "kernels/selection/reductions.cuh"
@@ -8,19 +13,18 @@ namespace jaxdecode::selection {
 // Any higher temperature counts as this one, so that a rate never rounds to zero.
 constexpr float kMaxTemperature = 1e30f;
 
-// A token's weight is 2^((value - top) * rate).
 JD_INLINE float RateOf(float temperature) {
   return kLog2E / fminf(fmaxf(temperature, FLT_MIN), kMaxTemperature);
 }
 
-// `top` is the row's best value, or NaN if it holds one.
+// The top of a row that holds a NaN is NaN.
 JD_INLINE bool IsValid(float top, float temperature) { return top > -INFINITY && temperature >= 0; }
 
 JD_INLINE bool IsGreedy(float top, float temperature) {
   return temperature < FLT_MIN || isinf(top) || isinf(top / temperature);
 }
 
-// Probability in fixed point, where the best token has 2^40 unless the row's sum could overflow.
+// Turns values into masses. The best token's is 2^40, or less where the row's sum could overflow.
 class Masses {
  public:
   JD_INLINE Masses(float top, float rate, uint32_t width) : top_(top), rate_(rate) {
@@ -30,7 +34,6 @@ class Masses {
   JD_INLINE float top() const { return top_; }
   JD_INLINE float rate() const { return rate_; }
 
-  // A token's probability over the best token's.
   JD_INLINE float Ratio(float value) const { return Exp2((value - top_) * rate_); }
   // A value that no token of this ratio or more lies below.
   JD_INLINE float ValueAt(float ratio) const {

@@ -1,12 +1,17 @@
-// Cheap visits to the best tokens of a scanned row.
+// A scanned row's tokens, as a source for the searches.
 //
-// A visit rereads only the groups whose maximum is high enough: for the best 50 of 150000 tokens,
-// about 1% of the row. Those crowd a few tiles, so the work is dealt out twice: the block queues
-// the groups for its threads, and each warp stacks the tokens that it finds for its lanes.
+// A source is a set of keys, spread over a team's blocks. It has:
+// - Visit(range, visit): a visit, in which some thread calls visit(key, value) for each key in
+// range;
+// - size() and last_id(): at most how many keys it has, and their highest id;
+// - bounds(): a cheaper source, each of whose keys stands for a key of its own that is no lower.
+//
+// Here a visit rereads only the groups whose maximum is high enough: for the best 50 of 150000
+// tokens, about 1% of the row. Those crowd a few tiles, so the work is dealt out twice: the block
+// queues the groups for its threads, and each warp stacks the tokens that it finds for its lanes.
 #pragma once
 
-#include "kernels/selection/list.cuh"
-#include "kernels/selection/scan.cuh"
+#include "kernels/selection/search_storage.cuh"
 
 namespace jaxdecode::selection {
 
@@ -27,19 +32,20 @@ struct Unchanged {
   JD_INLINE float operator()(float value) const { return value; }
 };
 
-// A key for each of the scanned row's summaries. Each has its own token that ranks no lower, or
-// else lies beyond the row and has the lowest key there is.
+// The bounds of Tokens: a key for each summary. One that lies beyond the row has the lowest there
+// is.
 template <typename Score>
 struct Summaries {
+  SearchStorage& shared;
   Score score;
 
-  JD_INLINE uint32_t last_id() const { return ScannedRow().width - 1; }
+  JD_INLINE uint32_t last_id() const { return shared.row().width - 1; }
 
   template <typename Visitor>
   JD_INLINE void Visit(Range range, Visitor visit) const {
-    const detail::Units units(ScannedRow());
+    const Units units(shared.row());
     const uint32_t last = last_id();
-    units.ForSummaries(GetShared().row.maxima, [&](int slot, float top, bool real) {
+    ForSummaries(units, shared.scan.maxima, [&](int slot, float top, bool real) {
       const uint32_t id = min((units.FirstTile(slot) + units.unit_tiles) * kTile - 1, last);
       if (const Key key = MakeKey(score(top), id); real && range.Holds(key)) visit(key, score(top));
     });
@@ -52,11 +58,12 @@ template <typename T, typename Score = Unchanged>
 struct Tokens {
   static constexpr int kRun = Reader<T>::kVectorRun;
 
+  SearchStorage& shared;
   Score score;
 
-  JD_INLINE uint32_t size() const { return ScannedRow().width; }
+  JD_INLINE uint32_t size() const { return shared.row().width; }
   JD_INLINE uint32_t last_id() const { return size() - 1; }
-  JD_INLINE Summaries<Score> bounds() const { return {score}; }
+  JD_INLINE Summaries<Score> bounds() const { return {shared, score}; }
 
   // Calls visit(key, value) for each token in the range.
   template <typename Visitor>
@@ -82,8 +89,8 @@ struct Tokens {
   JD_INLINE void VisitBatches(Range range, Visitor visit, uint32_t skipped = 0) const {
     constexpr int kFull = kBatch * kLanes, kRoom = kFull + kStackStep * kLanes;
     static_assert(kWarps * kRoom * sizeof(uint32_t) <= kListCapacity * sizeof(Key));
-    uint32_t* stack = reinterpret_cast<uint32_t*>(List::Spare()) + Warp() * kRoom;
-    const Reader<T> reader(ScannedRow());
+    uint32_t* stack = reinterpret_cast<uint32_t*>(List::Spare(shared.list)) + Warp() * kRoom;
+    const Reader<T> reader(shared.row());
     int stacked = 0;
     ForHits(range, skipped, [&](uint32_t first, uint32_t hits, bool last) {
       bool more;
@@ -111,18 +118,18 @@ struct Tokens {
   template <typename Use>
   JD_INLINE void ForHits(Range range, uint32_t skipped, Use use) const {
     const int queued = QueueGroups(range.lo, skipped);
-    const detail::Units units(ScannedRow());
-    const Reader<T> reader(ScannedRow());
+    const Units units(shared.row());
+    const Reader<T> reader(shared.row());
     const auto misses = [&, outside = Outside(range.lo, range.hi)](float x) {
       return outside(score(x));
     };
 #pragma unroll 1
     for (int from = 0; from < queued; from += kThreads) {
       const int place = from + threadIdx.x;
-      const uint32_t summary = GetShared().row.queued[min(place, queued - 1)];
+      const uint32_t summary = shared.queued[min(place, queued - 1)];
 #pragma unroll 1
       for (uint32_t i = 0; i < units.unit_tiles; ++i) {
-        const uint32_t tile = units.TileOf(summary) + i, lane = summary % kLanes;
+        const uint32_t tile = TileOf(units, summary) + i, lane = summary % kLanes;
         use(TokenId<kRun>(tile, 0, lane), place < queued ? reader.Hits(tile, lane, misses) : 0,
             from + kThreads >= queued && i + 1 == units.unit_tiles);
       }
@@ -131,20 +138,19 @@ struct Tokens {
 
   // Queues the block's groups that reach `lo`, and counts them.
   JD_INLINE int QueueGroups(Key lo, uint32_t skipped) const {
-    RowStorage& row = GetShared().row;
-    const detail::Units units(row.view);
+    const Units units(shared.row());
     uint32_t slots = 0;
-    units.ForSummaries(row.maxima, [&](int slot, float top, bool real) {
+    ForSummaries(units, shared.scan.maxima, [&](int slot, float top, bool real) {
       slots |= (real & (MakeKey(score(top), units.FirstTile(slot) * kTile) >= lo)) << slot;
     });
     slots &= ~skipped;
     const uint32_t own = __reduce_add_sync(kAllLanes, __popc(slots));
-    if (Lane() == 0) row.queued_by_warp[threadIdx.x / kLanes] = own;
+    if (Lane() == 0) shared.queued_by_warp[threadIdx.x / kLanes] = own;
     uint32_t any = __reduce_or_sync(kAllLanes, slots);
     __syncthreads();
 
     // Neighbours in a tile stay neighbours, so a dense row's loads coalesce.
-    const uint32_t theirs = Lane() < kWarps ? row.queued_by_warp[Lane()] : 0;
+    const uint32_t theirs = Lane() < kWarps ? shared.queued_by_warp[Lane()] : 0;
     uint32_t place = __reduce_add_sync(kAllLanes, Lane() < Warp() ? theirs : 0);
     const uint32_t queued = __reduce_add_sync(kAllLanes, theirs);
 #pragma unroll 1
@@ -152,7 +158,7 @@ struct Tokens {
       const int slot = __ffs(any) - 1;
       const uint32_t lanes = __ballot_sync(kAllLanes, slots >> slot & 1);
       if (slots >> slot & 1) {
-        row.queued[place + __popc(lanes & ((1u << Lane()) - 1))] = units.Summary(slot);
+        shared.queued[place + __popc(lanes & ((1u << Lane()) - 1))] = SummaryOf(slot);
       }
       place += __popc(lanes);
     }
@@ -171,7 +177,7 @@ struct Tokens {
       batch.ids[i] = stack[stacked + min(i * kLanes + Lane(), batch.count - 1)];
     }
     __syncwarp();
-    reader.Biased(batch.ids, batch.values);
+    reader.Adjusted(batch.ids, batch.values);
     for (float& value : batch.values) value = score(value);
     return batch;
   }

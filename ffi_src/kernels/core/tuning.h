@@ -1,0 +1,124 @@
+// Every launch shape and threshold of the kernels. They were chosen by timing on Hopper cards.
+// Each section uses the terms of the files that it names.
+#pragma once
+
+#include <cstdint>
+
+namespace jaxdecode {
+
+constexpr int kLanes = 32;  // threads in a warp
+
+namespace lines {  // core/lines.cuh
+
+constexpr int kBlock = 256;
+constexpr int kInFlight = 4;      // vectors a thread
+constexpr int kBlocksAtOnce = 4;  // on one multiprocessor, with room to spare
+
+}  // namespace lines
+
+namespace selection {
+
+// selection/tiles.cuh. The sizes of a group and a unit fix the order of floating-point sums, so
+// unlike the rest of this file they decide the last bits of results.
+constexpr int kGroup = 32;              // tokens in a group
+constexpr int kTile = kGroup * kLanes;  // tokens in a tile
+constexpr int kMaxUnits = 160;          // in a row
+
+// selection/team.cuh
+constexpr int kThreads = 256;  // in a block
+constexpr int kWarps = kThreads / kLanes;
+constexpr int kBlocksPerSm = 2;  // which leaves a thread 128 registers
+constexpr int kMaxTeam = 16;     // blocks
+
+// selection/scan.cuh and tokens.cuh
+constexpr int kSummaryBatch = 4;  // summaries that a thread loads at once
+constexpr int kBatch = 4;         // tokens that a thread works on at once
+constexpr int kStackStep = 8;     // tokens that a thread hands its warp at once
+
+// selection/list.cuh and sort.cuh
+constexpr int kListCapacity = 2048;
+constexpr int kMaxListed = kListCapacity * 3 / 4;  // ranks settled by one list, with room for ties
+constexpr int kDirectSort = 128;                   // keys that are sorted by comparing every pair
+constexpr int kSortStep = 8;                       // keys that a thread compares at once
+constexpr int kKeysPerSplitter = 8;
+
+// selection/guess.cuh
+constexpr int kMaxGuess = 256;  // the largest k that a guess bounds well enough
+// A guess by count resolves distances from the best down to this, in 2^kOctaveBits bins an octave.
+constexpr float kNearestDistance = 0.5f;
+constexpr int kOctaveBits = 4;
+constexpr float kMassBinsPerOctave = 4;
+// To guess a nucleus, what a group weighs beside its best token counts as this many equal tokens.
+constexpr int kRestTokens = 4;
+// The guess lists the tokens below which lie between 1 and this many times top-p's dropped mass.
+constexpr float kGuessMargin = 1.3f;
+
+// selection/histogram.cuh and search.cuh
+constexpr int kBinBits = 9;
+constexpr int kBins = 1 << kBinBits;
+constexpr int kBinCopies = 16;  // of the rough histogram
+// The values below the best that a first histogram of counts resolves: real logits' range.
+constexpr float kCountSpan = 31;
+// To find the best k: the most bounds that a guess may let through, and a histogram's slack.
+constexpr uint32_t MostGuessed(uint32_t k) { return 2 * k + 2 * kDirectSort; }
+constexpr uint32_t CountSlack(uint32_t k) {
+  return k / 4 > kDirectSort / 2 ? k / 4 : kDirectSort / 2;
+}
+
+// sampling/sample.cu and draw.cuh. A draw from a whole row first settles the tokens this many nats
+// from the best. Their score prunes the rest.
+constexpr float kDrawHead = 5;
+// A row guesses a score instead if it is flat, which is to weigh this many times its best token, or
+// has few tokens for each thread.
+constexpr float kFlatMass = 64;
+constexpr int kFewTokens = 48;
+// The winner's score falls this far below the log of the mass in one draw of 1600.
+constexpr float kLikelyShortfall = 2;
+// A tile is sieved whole if this many of 32 samples need a hash.
+constexpr int kDenseSamples = 16;
+
+// beams/beam_candidates.cu. Past this many keys an entry, each beam first lists only
+// kBeamListFactor times its even share of the candidates, and at least kMinBeamList.
+constexpr int64_t kMaxMergedKeys = 65536;
+constexpr int kBeamListFactor = 4;
+constexpr int kMinBeamList = 64;
+constexpr int kMergedKeysPerBlock = 4096;
+constexpr int kMergedKeysInFlight = 4;  // keys that a thread loads at once
+
+}  // namespace selection
+
+namespace bitmask {  // sampling/apply_bitmask.cu
+
+constexpr int kHeldWhenBusy = 3;  // vectors a thread, where the logits fill the card
+
+}  // namespace bitmask
+
+namespace penalties {  // sampling/apply_penalties.cu
+
+constexpr int kInFlight = 4;  // tokens of the history that a thread loads at once
+// Logits a thread. Narrow slices spread a few rows over the card. Wide ones read the history fewer
+// times.
+constexpr int kNarrow = 8, kWide = 24;
+
+}  // namespace penalties
+
+namespace reorder {  // beams/reorder_beams.cu
+
+// Searches of more than kManyBeams get blocks of kMaxBlock threads, which keeps a tile's columns at
+// least 64 bytes wide. Others get half as many.
+constexpr int kMaxBlock = 512;
+constexpr int kManyBeams = 128;
+constexpr int kHeld = 8;  // units that a thread holds
+constexpr int kBlocksPerMultiprocessor = 8;
+
+}  // namespace reorder
+
+namespace spread {  // copies/spread.cu
+
+// A crew writes its piece to this many beams, so most of its reads come from the L1 cache.
+constexpr int kBeamsPerCrew = 8;
+constexpr int kTile = 64;  // rows and slots that a block transposes
+constexpr int kBlocksPerSm = 4;
+
+}  // namespace spread
+}  // namespace jaxdecode
