@@ -1,6 +1,7 @@
 """Runs each test against both implementations, and skips the CUDA half without a GPU."""
 
 import os
+import shutil
 
 # Parallel workers share one card.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -36,3 +37,8 @@ def pytest_runtest_setup(item):
 @pytest.fixture(params=["xla", pytest.param("cuda", marks=pytest.mark.gpu)])
 def implementation(request):
     return request.param
+
+
+@pytest.fixture(scope="session")
+def nvcc():
+    return shutil.which("nvcc") or pytest.skip("needs nvcc")
