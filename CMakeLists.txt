@@ -16,6 +16,10 @@ ask_python(jaxlib_root "import jaxlib; print(jaxlib.__path__[0])")
 ask_python(jaxlib_version "import jaxlib.version as v; print(v.__version__)")
 find_package(nanobind CONFIG REQUIRED)
 
+# Leaves a report of each kernel's registers and spills, for scripts/budgets.py.
+list(PREPEND CMAKE_CUDA_COMPILER_LAUNCHER
+     ${Python_EXECUTABLE} ${PROJECT_SOURCE_DIR}/cmake/record_ptxas.py)
+
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS ffi_src/handlers/*.cc ffi_src/kernels/*.cu)
 nanobind_add_module(_cuda STABLE_ABI NOMINSIZE ffi_src/module.cc ${sources})
 set_target_properties(_cuda PROPERTIES CXX_STANDARD 17 CUDA_STANDARD 17
