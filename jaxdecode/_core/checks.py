@@ -4,7 +4,6 @@ Python and NumPy values are checked here and stay in NumPy, so they cost no devi
 of JAX arrays are never read: the operation marks their rows invalid instead.
 """
 
-import dataclasses
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-AnyArray = Array | np.ndarray
+from jaxdecode._core.types import AnyArray
 
 FLOAT_DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
 _INT32 = np.iinfo(np.int32)
@@ -58,16 +57,35 @@ def as_int32(name: str, value: Any) -> AnyArray:
     return array.astype(np.int32) if isinstance(array, Array) else np.asarray(array, np.int32)
 
 
-def as_padded_ids(name: str, value: Any) -> AnyArray:
-    """`as_int32`, which also takes a set of ids, and pads lists of unequal lengths with -1."""
+def as_padded_ids(name: str, value: object) -> AnyArray:
+    """`as_int32`, which also takes sets, and pads lists of unequal lengths with -1.
+
+    Beside a list, a lone id is a list of one, and None an empty one.
+    """
     value = sorted(value) if isinstance(value, set | frozenset) else value
-    nested = isinstance(value, list | tuple) and all(
-        isinstance(row, list | tuple) or np.ndim(row) == 1 for row in value
-    )
-    if nested:
-        longest = max(map(len, value), default=0)
-        value = [[*row, *[-1] * (longest - len(row))] for row in value]
-    return as_int32(name, value)
+    if not isinstance(value, list | tuple) or not any(map(_is_row, value)):
+        return as_int32(name, value)
+    rows = [as_padded_ids(name, () if row is None else row) for row in value]
+    rows = [row if row.ndim else row.reshape(1) for row in rows]
+    shapes = [row.shape for row in rows if row.size] or [(0,)]
+    if len(set(map(len, shapes))) > 1:
+        raise TypeError(f"{name} must nest its lists to one depth, got {value!r:.60}")
+    shape = tuple(map(max, zip(*shapes, strict=True)))
+    return as_int32(name, [pad_to(row, shape, -1) for row in rows])
+
+
+def _is_row(item: object) -> bool:
+    return isinstance(item, list | tuple | range | set | frozenset | None) or np.ndim(item) > 0  # type: ignore[arg-type]
+
+
+def pad_to(array: AnyArray, shape: tuple[int, ...], fill: float) -> AnyArray:
+    """`array` with `fill` at the end of each axis, up to `shape`. A host value stays one."""
+    if not array.size:
+        return np.full(shape, fill, array.dtype)
+    if array.shape == shape:
+        return array
+    widths = [(0, full - size) for size, full in zip(array.shape, shape, strict=True)]
+    return (jnp if isinstance(array, Array) else np).pad(array, widths, constant_values=fill)
 
 
 def as_prompt_ids(prompt: Any, batch_size: int) -> AnyArray:
@@ -134,25 +152,3 @@ def align(name: str, array: AnyArray, rows: tuple[int, ...], core_ndim: int = 0)
             f"got shape {array.shape}"
         )
     return array.reshape(padded + array.shape[len(lead) :])
-
-
-@dataclasses.dataclass(frozen=True)
-class Parameter:
-    """A per-row number: its name, its dtype and the values that it may take."""
-
-    name: str
-    convert: Callable[[str, Any], AnyArray] = as_float32
-    holds: Callable[[Any], Any] = lambda x: ~np.isnan(x)
-    expected: str = "a number"
-
-    def check(self, value: Any) -> Any:
-        """`value` in the parameter's dtype. None stays None."""
-        if value is None:
-            return None
-        array = self.convert(self.name, value)
-        require(self.name, array, self.holds, self.expected)
-        return array
-
-    def per_row(self, value: Any, rows: tuple[int, ...]) -> Any:
-        """`check`, then `align`."""
-        return None if value is None else align(self.name, self.check(value), rows)

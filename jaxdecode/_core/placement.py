@@ -1,26 +1,75 @@
-"""Keeps a strategy's arrays split over devices as its rows are."""
+"""Where arrays lie on a mesh.
+
+On an Explicit mesh, and under `shard_map`, an array's placement is part of its type. The code
+inside an operation ignores that: it runs with the compiler placing everything, and its results are
+given their types here.
+"""
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeAlias, TypeVar, cast
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+
+from jaxdecode._core.types import AnyArray, PyTree
+
+# For each axis of an array, the mesh axes that split it.
+Spec: TypeAlias = tuple[Any, ...]
+_F = TypeVar("_F", bound=Callable[..., Any])
 
 
-def varying_axes(tree: Any) -> frozenset[Any]:
-    """The `shard_map` axes over which any leaf varies."""
-    return frozenset().union(*(jax.typeof(x).mat.varying for x in jax.tree.leaves(tree)))
+def _arrays(tree: PyTree) -> list[Array]:
+    return [x for x in jax.tree.leaves(tree) if isinstance(x, Array)]
 
 
-def vary(x: Array, axes: frozenset[Any]) -> Array:
-    missing = axes - varying_axes(x)
-    return lax.pcast(x, tuple(missing), to="varying") if missing else x
+def spec_of(x: AnyArray) -> Spec:
+    """The Explicit mesh axes over which each axis of `x` is split."""
+    return tuple(jax.typeof(x).sharding.spec)
 
 
-def _row_spec(x: Array | None) -> tuple[Any, ...]:
-    return () if x is None else tuple(jax.typeof(x).sharding.spec)[:1]
+def explicit_mesh(tree: PyTree) -> AbstractMesh | None:
+    """The Explicit mesh that a leaf lies on, if any does."""
+    meshes = (jax.typeof(x).sharding.mesh for x in _arrays(tree))
+    return next((mesh for mesh in meshes if mesh.explicit_axes), None)
+
+
+def call_placed(function: Callable[..., PyTree], specs: PyTree, *args: PyTree) -> PyTree:
+    """`function(*args)`. On an Explicit mesh its results get `specs`.
+
+    That is a prefix tree of `PartitionSpec`, or a function from a result's shape to its own.
+    """
+    mesh = explicit_mesh(args)
+    if mesh is None:
+        return function(*args)
+    with jax.sharding.use_abstract_mesh(mesh):
+        auto = functools.partial(jax.sharding.auto_axes, function, axes=mesh.explicit_axes)
+        if callable(specs):
+            specs = jax.tree.map(specs, jax.eval_shape(auto(out_sharding=PartitionSpec()), *args))
+        return auto(out_sharding=jax.tree.map(lambda s: NamedSharding(mesh, s), specs))(*args)
+
+
+def run_sharded(
+    fn: Callable[..., Sequence[Array]], specs: Sequence[Spec], *args: PyTree, **static: Hashable
+) -> Sequence[Array]:
+    """`call_placed` as one program, so that its reshapes are free in an eager call too."""
+    return _run_sharded(fn, tuple(specs), tuple(static.items()), *args)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _run_sharded(
+    fn: Callable[..., Sequence[Array]], specs: tuple[Spec, ...], static: Any, *args: PyTree
+) -> Sequence[Array]:
+    def call(*args: PyTree) -> list[Array]:
+        return list(fn(*args, **dict(static)))
+
+    return call_placed(call, [PartitionSpec(*spec) for spec in specs], *args)
+
+
+def _row_spec(x: Array | None) -> Spec:
+    return () if x is None else spec_of(x)[:1]
 
 
 def split_like(x: Array, rows: Array) -> Array:
@@ -31,8 +80,8 @@ def split_like(x: Array, rows: Array) -> Array:
     return jax.sharding.reshard(x, NamedSharding(mesh, PartitionSpec(*_row_spec(rows))))
 
 
-def placed_like_rows(function: Callable[..., Any]) -> Callable[..., Any]:
-    """For `function(strategy, rows, ..., **static)`, whose results lead with entries or rows.
+def placed_like_rows(function: _F) -> _F:
+    """For `function(owner, rows, ..., **static)`, whose results lead with entries or rows.
 
     They come back typed as `rows` is, on an Explicit mesh and under `shard_map` alike. So a state
     keeps one type from its first step on, as a loop requires, and nothing inside, a constraint
@@ -40,28 +89,40 @@ def placed_like_rows(function: Callable[..., Any]) -> Callable[..., Any]:
     """
 
     @functools.wraps(function)
-    def placed(*args: Any, **static: Any) -> Any:
-        arrays = [x for x in jax.tree.leaves(args) if isinstance(x, Array)]
-        meshes = (jax.typeof(x).sharding.mesh for x in arrays)
-        mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
-        if mesh is None:
+    def placed(*args: PyTree, **static: Hashable) -> PyTree:
+        if explicit_mesh(args) is None:
             result = function(*args, **static)
         else:
-            result = _on_explicit_mesh(function, mesh, tuple(static.items()), *args)
-        axes = varying_axes(arrays)
+            result = _on_explicit_mesh(function, tuple(static.items()), *args)
+        axes = varying_axes(args)
         return jax.tree.map(lambda x: vary(x, axes) if x.ndim else x, result)
 
-    return placed
+    return cast(_F, placed)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _on_explicit_mesh(function: Callable[..., Any], mesh: Any, static: Any, *args: Any) -> Any:
-    function = functools.partial(function, **dict(static))
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _on_explicit_mesh(function: Callable[..., PyTree], static: Any, *args: PyTree) -> PyTree:
     lead = _row_spec(args[1])
-    with jax.sharding.use_abstract_mesh(mesh):
-        auto = functools.partial(jax.sharding.auto_axes, function, axes=mesh.explicit_axes)
-        shapes = jax.eval_shape(auto(out_sharding=PartitionSpec()), *args)
-        out_sharding = jax.tree.map(
-            lambda x: NamedSharding(mesh, PartitionSpec(*lead[: x.ndim])), shapes
-        )
-        return auto(out_sharding=out_sharding)(*args)
+    function = functools.partial(function, **dict(static))
+    return call_placed(function, lambda x: PartitionSpec(*lead[: x.ndim]), *args)
+
+
+def varying_axes(tree: PyTree) -> frozenset[Hashable]:
+    """The `shard_map` axes over which any leaf varies."""
+    return frozenset().union(*(jax.typeof(x).mat.varying for x in _arrays(tree)))
+
+
+def vary(x: Array, axes: frozenset[Hashable]) -> Array:
+    missing = axes - varying_axes(x)
+    return lax.pcast(x, tuple(missing), to="varying") if missing else x
+
+
+def max_over_shards(x: Array) -> Array:
+    """The largest element of `x`, of every shard's under `shard_map`. For booleans, whether any is.
+
+    A loop's condition needs it: shards must stop together, or a collective in the model would wait
+    for one that has left.
+    """
+    largest = x.any() if x.dtype == bool else x.max(initial=0)
+    axes = tuple(varying_axes(largest))
+    return lax.pmax(largest.astype(jnp.int32), axes).astype(x.dtype) if axes else largest

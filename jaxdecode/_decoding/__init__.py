@@ -3,7 +3,8 @@
 from jaxdecode._decoding.beam_search import BeamSearch, BeamState
 from jaxdecode._decoding.generate import generate
 from jaxdecode._decoding.results import FinishReason, Generation
-from jaxdecode._decoding.sampler import Sampler, SamplerState
+from jaxdecode._decoding.sampler import Sampler
+from jaxdecode._decoding.sampling.state import SamplerState
 
 __all__ = [
     "BeamSearch",

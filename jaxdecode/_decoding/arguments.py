@@ -1,6 +1,5 @@
 """Checks of the arguments that only the strategies and the loop take."""
 
-import dataclasses
 import functools
 import inspect
 from collections.abc import Callable
@@ -12,84 +11,30 @@ import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 
-from jaxdecode._core.checks import (
-    AnyArray,
-    Parameter,
-    as_array,
-    as_float32,
-    as_padded_ids,
-    as_prompt_ids,
-    require,
-)
+from jaxdecode._core.checks import as_array, as_logits, as_prompt_ids
+from jaxdecode._core.types import AnyArray, Flags, Logits, Prompts
 
 _PROTOCOL = ("init", "bitmask", "advance", "done")
 
 
-@dataclasses.dataclass(frozen=True)
-class Option:
-    """A strategy's numbers: one value of `core_ndim` axes for all entries, or one for each."""
-
-    check: Callable[[Any], Any]
-    core_ndim: int = 0
-
-    def normalise(self, name: str, value: Any) -> Any:
-        array = None if value is None else self.check(value)
-        if array is not None and not self.core_ndim <= array.ndim <= self.core_ndim + 1:
-            shared = f"{self.core_ndim}-D" if self.core_ndim else "a scalar"
-            raise ValueError(
-                f"{name} must be {shared}, or {self.core_ndim + 1}-D with the batch entries first, "
-                f"got shape {array.shape}"
-            )
-        return array
-
-    def check_batch(self, name: str, array: Any, batch_size: int) -> None:
-        if array is not None and array.ndim > self.core_ndim and len(array) not in (1, batch_size):
-            raise ValueError(
-                f"{name} must hold one value for all entries or one for each of the {batch_size}, "
-                f"got shape {array.shape}"
-            )
+def check_callable(name: str, function: object) -> None:
+    if not callable(function):
+        raise TypeError(f"{name} must be callable, got {function!r:.60}")
 
 
-def renamed(parameter: Parameter, name: str) -> Option:
-    """An operation's parameter, under the name that a strategy gives it."""
-    return Option(dataclasses.replace(parameter, name=name).check)
-
-
-def _padded_ids(name: str, value: Any) -> AnyArray:
-    ids = as_padded_ids(name, value)
-    require(name, ids, lambda i: i >= -1, "token ids, or -1 for padding")
-    return ids
-
-
-def id_set(name: str) -> Option:
-    """One id, a set of ids, or a set for each entry."""
-
-    def check(value: Any) -> AnyArray | None:
-        ids = _padded_ids(name, value)
-        return (ids if ids.ndim else ids.reshape(1)) if ids.size else None
-
-    return Option(check, 1)
-
-
-def _check_stop_sequences(value: Any) -> AnyArray | None:
-    ids = _padded_ids("stop_sequences", value)
-    if ids.size and ids.ndim < 2:
-        raise ValueError(
-            f"stop_sequences must be a list of token sequences, as in [[5, 6], [7]], got {value}"
-        )
-    return ids if ids.size else None
-
-
-STOP_SEQUENCES = Option(_check_stop_sequences, 2)
-BIAS = Option(lambda value: as_float32("bias", value), 1)
+def as_callback(name: str, function: Callable[..., object] | None) -> Partial | None:
+    """A host function that `jit` can take. What is bound to it stays on the host."""
+    if function is None:
+        return None
+    check_callable(name, function)
+    return Partial(function)
 
 
 def as_pytree(name: str, function: Any) -> Any:
     """A callable that `jit` can take. The weights bound to it become operands, not constants."""
     if function is None or isinstance(function, Partial):
         return function
-    if not callable(function):
-        raise TypeError(f"{name} must be callable, got {function!r:.60}")
+    check_callable(name, function)
     if _holds_arrays_alone(function):
         return function
     if inspect.ismethod(function) and _holds_arrays_alone(function.__self__):
@@ -130,7 +75,16 @@ def as_mask(name: str, value: Any, shape: tuple[int, ...]) -> AnyArray:
     return mask.astype(bool)
 
 
-def as_prompt(prompt: Any, prompt_mask: Any, batch_size: int) -> Array | None:
+def as_first_logits(logits: Logits) -> AnyArray:
+    array = as_logits(logits)
+    if array.ndim != 2:
+        raise ValueError(
+            f"logits must have shape [B, V], the prompt's last position alone, got {array.shape}"
+        )
+    return array
+
+
+def as_prompt(prompt: Prompts | None, prompt_mask: Flags | None, batch_size: int) -> Array | None:
     """int32 `[B, L]`, with -1 for all padding."""
     if prompt is None:
         if prompt_mask is not None:

@@ -1,6 +1,5 @@
 """Beam search by Transformers' rules, a step at a time."""
 
-import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any, ClassVar, Literal
@@ -10,9 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxdecode._core.checks import Parameter, static_int
+from jaxdecode._core.checks import static_int
+from jaxdecode._core.options import Option
 from jaxdecode._core.placement import placed_like_rows
-from jaxdecode._decoding.arguments import Option
+from jaxdecode._core.pytree import pytree, replaced, static
+from jaxdecode._core.types import Flags, Keys, Logits, Numbers, Prompts, PyTree
 from jaxdecode._decoding.results import FinishReason, Generation, is_running, reason_for
 from jaxdecode._decoding.rows import select_rows, take, take_rows, write_column
 from jaxdecode._decoding.strategy import Strategy
@@ -26,14 +27,16 @@ from jaxdecode._ops.sampling.top_k import MAX_K, top_k
 # Up to this many values, comparing all pairs fuses with its neighbours and beats a selection.
 _ALL_PAIRS = 128
 
-LENGTH_PENALTY = Parameter("length_penalty", holds=np.isfinite, expected="finite")
-LENGTH_OFFSET = Parameter(
-    "length_offset", holds=lambda x: (x >= 0) & (x < np.inf), expected="finite, and zero or more"
+LENGTH_PENALTY = Option("length_penalty", holds=np.isfinite, expected="finite", default=1.0)
+LENGTH_OFFSET = Option(
+    "length_offset",
+    holds=lambda x: (x >= 0) & (x < np.inf),
+    expected="finite, and zero or more",
+    default=0.0,
 )
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@pytree
 class BeamState:
     """A `BeamSearch` between two steps. Row `b * K + k` is beam `k` of entry `b`.
 
@@ -63,8 +66,8 @@ class BeamState:
     shared: Array  # [B, K, K]: the number of leading tokens that two rows have in common
     pool: Array  # [B, K]: the best finished scores, in order. The trail holds their tokens
     trail: Trail
-    constraint: Any
-    logits_width: int = dataclasses.field(metadata={"static": True})
+    constraint: PyTree
+    logits_width: int = static()
 
     @property
     def lengths(self) -> Array:
@@ -72,9 +75,8 @@ class BeamState:
         return jnp.broadcast_to(self.depth[:, None], self.scores.shape).reshape(-1)
 
 
-@jax.tree_util.register_pytree_with_keys_class
-@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
-class BeamSearch(Strategy):
+@pytree(frozen=True, kw_only=True, eq=False)
+class BeamSearch(Strategy[BeamState]):
     """Finds the hypotheses that Transformers' beam search finds, best first.
 
     Pass it to `generate`, or call it from your own loop. It is a pytree. `num_beams`,
@@ -100,25 +102,14 @@ class BeamSearch(Strategy):
             result is not normalised again.
     """
 
-    num_beams: int | Sequence[int]
-    num_return: int | None = None
-    length_penalty: Any = 1.0
-    length_offset: Any = 0.0
-    early_stopping: bool | Literal["never"] = False
-    diversity_rate: Any = None
+    num_beams: int | Sequence[int] = static()
+    num_return: int | None = static(default=None)
+    length_penalty: Numbers | None = LENGTH_PENALTY.field()
+    length_offset: Numbers | None = LENGTH_OFFSET.field()
+    early_stopping: bool | Literal["never"] = static(default=False)
+    diversity_rate: Numbers | None = DIVERSITY_RATE.field()
 
-    _STATIC: ClassVar[tuple[str, ...]] = (
-        *Strategy._STATIC,
-        "num_beams",
-        "num_return",
-        "early_stopping",
-    )
-    _OPTIONS: ClassVar[dict[str, Option]] = {
-        **Strategy._OPTIONS,
-        "length_penalty": Option(LENGTH_PENALTY.check),
-        "length_offset": Option(LENGTH_OFFSET.check),
-        "diversity_rate": Option(DIVERSITY_RATE.check),
-    }
+    _reorders: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -144,39 +135,42 @@ class BeamSearch(Strategy):
     @property
     def _candidates_per_beam(self) -> int:
         """So many that K go on even if every beam ranks all its EOS ids first."""
-        return 2 if self.eos_id is None else 1 + self.eos_id.shape[-1]
+        return 2 if self.eos_id is None else 1 + self._array("eos_id").shape[-1]
 
     def init(
         self,
         batch_size: int,
         logits_width: int,
         *,
-        key: Any = None,
-        prompt: Any = None,
-        prompt_mask: Any = None,
+        key: Keys | None = None,
+        prompt: Prompts | None = None,
+        prompt_mask: Flags | None = None,
     ) -> BeamState:
         """The state before the first token. The arguments are `Sampler.init`'s; `key` is unused."""
-        prompt, constraint_state = self._begin(batch_size, logits_width, prompt, prompt_mask)
+        ids, constraint_state = self._begin(batch_size, logits_width, prompt, prompt_mask)
         if self._candidates_per_beam * self.width > MAX_K:
             raise ValueError(
                 f"num_beams times (1 + the number of ids in eos_id) must be at most "
                 f"{MAX_K}, got {self.width} times {self._candidates_per_beam}"
             )
         return self._start(
-            prompt, constraint_state, batch_size=batch_size, logits_width=logits_width
+            ids if self._reads_tokens else None,
+            constraint_state,
+            batch_size=batch_size,
+            logits_width=logits_width,
         )
 
-    def step(self, state: BeamState, logits: Any, active: Any = None) -> BeamState:
+    def step(self, state: BeamState, logits: Logits, active: Flags | None = None) -> BeamState:
         """Extends the beams by logits `[rows, V]`. At the first step only beam 0's row counts.
 
         An entry whose `active` (bool `[B]`) is False stays as it is, each beam its own parent.
         """
-        logits, active = self._check_step(state, logits, active)
-        if not self._rescores:
+        logits, active = self._check_logits(state, logits), self._check_active(state, active)
+        if not self._reads_tokens:
             return self._advance(logits, None, state, active)
         logprobs = softmax(
             logits,
-            vocab_size=self._per_row("vocab_size"),
+            vocab_size=self._per_row("vocab_size", len(logits)),
             log=True,
             implementation=self.implementation,
         )
@@ -186,26 +180,25 @@ class BeamSearch(Strategy):
         """The best hypotheses. In an entry that is not done, live beams compete as `RUNNING`."""
         return self._collect(state.done, state)
 
-    @property
-    def _rescores(self) -> bool:
-        """Whether anything acts on the log-probabilities, and so needs each beam's tokens."""
-        return self.processor is not None or self.repetition_penalty is not None
-
     @functools.partial(jax.jit, static_argnames=("batch_size", "logits_width"))
     @placed_like_rows
     def _start(
-        self, prompt: Any, constraint_state: Any, *, batch_size: int, logits_width: int
+        self, prompt: Array | None, constraint_state: PyTree, *, batch_size: int, logits_width: int
     ) -> BeamState:
         width, rows = self.width, batch_size * self.width
         # A bad value in a traced option leaves its entry no beam to start from.
-        sound = jnp.isfinite(self.length_penalty) & LENGTH_OFFSET.holds(self.length_offset)
+        sound = jnp.isfinite(self._array("length_penalty")) & LENGTH_OFFSET.holds(
+            self._array("length_offset")
+        )
         beams = lax.broadcasted_iota(jnp.int32, (batch_size, width), 1)
         scores = jnp.where((beams == 0) & sound.reshape(-1, 1), np.float32(0), -np.inf)
         complete = self._complete(constraint_state, rows).reshape(batch_size, width)[:, 0]
         reason = reason_for(eos=False, stop=complete, length=self.max_new_tokens == 0)
-        history = jnp.full((rows, self.max_new_tokens), -1, jnp.int32) if self._rescores else None
+        history = (
+            jnp.full((rows, self.max_new_tokens), -1, jnp.int32) if self._reads_tokens else None
+        )
         return BeamState(
-            tokens=jnp.broadcast_to(self._per_row("pad_id"), rows),
+            tokens=jnp.broadcast_to(self._per_row("pad_id", rows), rows),
             parents=beams,
             reorder_start=jnp.zeros_like(beams),
             done=~is_running(reason),
@@ -254,7 +247,7 @@ class BeamSearch(Strategy):
         chosen = jnp.minimum(chosen, count - 1)
         scores = jnp.where(live, take(found.score, chosen), -np.inf)
         parents = jnp.where(live, take(found.parent, chosen), beams)
-        tokens = jnp.where(live, take(found.token, chosen), self.pad_id.reshape(-1, 1))
+        tokens = jnp.where(live, take(found.token, chosen), self._array("pad_id").reshape(-1, 1))
 
         pool = self._best(jnp.concatenate([state.pool, self._normalised(ended, depth[:, None])], 1))
         # A frozen entry writes past its depth, where nothing reads.
@@ -274,7 +267,7 @@ class BeamSearch(Strategy):
         depth = jnp.where(moves, depth, state.depth)
         pairs = state.shared.reshape(-1, width * width)
         shared = take(pairs, parents[:, :, None] * width + parents[:, None, :])
-        return dataclasses.replace(
+        return replaced(
             state,
             tokens=select_rows(awake, tokens, state.tokens.reshape(-1, width)).reshape(-1),
             parents=parents,
@@ -299,8 +292,8 @@ class BeamSearch(Strategy):
             return x.reshape(*state.scores.shape, x.shape[-1])
 
         scores = state.scores
-        bias = None if self.bias is None else self.bias.reshape(-1, 1, logits.shape[-1])
-        vocab_size = None if self.vocab_size is None else self.vocab_size.reshape(-1, 1)
+        bias = None if self.bias is None else self._array("bias").reshape(-1, 1, logits.shape[-1])
+        vocab_size = None if self.vocab_size is None else self._array("vocab_size").reshape(-1, 1)
         if processed is not None:
             if bias is not None:
                 # Renormalises for the bias alone, so a processor that does nothing changes nothing.
@@ -312,7 +305,7 @@ class BeamSearch(Strategy):
                 logits,
                 state.generated,
                 prompt=state.prompt,
-                repetition=self._per_row("repetition_penalty"),
+                repetition=self._per_row("repetition_penalty", len(logits)),
                 implementation=self.implementation,
             )
         bitmask = self._bitmask(state.constraint)
@@ -355,10 +348,10 @@ class BeamSearch(Strategy):
 
     def _normalised(self, sums: Array, lengths: Array) -> Array:
         """The scores of `sums` `[B, n]`. An unused `-inf` stays so, whatever the options."""
-        offset = self.length_offset.reshape(-1, 1)
+        offset = self._array("length_offset").reshape(-1, 1)
         ratio = (offset + lengths.astype(jnp.float32)) / (offset + 1)
         return jnp.where(
-            sums > -np.inf, sums / ratio ** self.length_penalty.reshape(-1, 1), -np.inf
+            sums > -np.inf, sums / ratio ** self._array("length_penalty").reshape(-1, 1), -np.inf
         )
 
     def _is_done(self, scores: Array, pool: Array, depth: Array) -> Array:
@@ -366,7 +359,7 @@ class BeamSearch(Strategy):
         if self.early_stopping is True:
             return (best == -np.inf) | (worst > -np.inf)
         if self.early_stopping == "never":
-            depth = jnp.where(self.length_penalty > 0, self.max_new_tokens, depth)
+            depth = jnp.where(self._array("length_penalty") > 0, self.max_new_tokens, depth)
         return ~(self._normalised(best[:, None], depth[:, None])[:, 0] > worst)
 
     @jax.jit
@@ -388,7 +381,7 @@ class BeamSearch(Strategy):
         tokens, logprobs = state.trail.read(nodes)
         inside = lax.broadcasted_iota(jnp.int32, tokens.shape, 2) < lengths[:, :, None]
         return Generation(
-            tokens=jnp.where(inside, tokens, self.pad_id.reshape(-1, 1, 1)),
+            tokens=jnp.where(inside, tokens, self._array("pad_id").reshape(-1, 1, 1)),
             lengths=lengths,
             logprobs=jnp.where(inside, logprobs, 0),
             raw_logprobs=None,

@@ -1,14 +1,15 @@
 """What a strategy returns."""
 
-import dataclasses
 import enum
-from typing import Any
+from typing import Annotated, Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
-from jaxdecode._core.pytree import register_result
+from jaxdecode._core.pytree import pytree
+from jaxdecode._core.types import PyTree
 
 
 class FinishReason(enum.IntEnum):
@@ -21,32 +22,33 @@ class FinishReason(enum.IntEnum):
     INVALID = 4
 
 
-@register_result
-@dataclasses.dataclass(frozen=True)
+@pytree(result=True)
 class Generation:
     """Generated sequences. `...` is `B`, or `B, N` for beams and for `num_samples`.
 
     Attributes:
-        tokens: int32 `[..., T]`. The generated tokens alone, EOS included, then `pad_id`.
-        lengths: int32 `[...]`.
-        logprobs: float32 `[..., T]`, 0 on padding.
-        raw_logprobs: float32 `[..., T]`, the model's own. None for beam search.
-        scores: float32 `[...]`. The summed `logprobs`, length-normalised for beam search.
-        finish_reason: int32 `[...]`, values of `FinishReason`.
+        tokens: The generated tokens alone, EOS included, then `pad_id`.
+        lengths: The number of tokens in each sequence.
+        logprobs: Under the distribution sampled from. 0 on padding.
+        raw_logprobs: The model's own. None for beam search.
+        scores: The summed `logprobs`, length-normalised for beam search.
+        finish_reason: Values of `FinishReason`.
         model_state: From `generate`, the state after the last model call. With beams it belongs to
             the beams then live, not to the sequences returned.
     """
 
-    tokens: Array
-    lengths: Array
-    logprobs: Array
-    raw_logprobs: Array | None
-    scores: Array
-    finish_reason: Array
-    model_state: Any = None
+    tokens: Annotated[Array, "int32 [..., T]"]
+    lengths: Annotated[Array, "int32 [...]"]
+    logprobs: Annotated[Array, "float32 [..., T]"]
+    raw_logprobs: Annotated[Array, "float32 [..., T]"] | None
+    scores: Annotated[Array, "float32 [...]"]
+    finish_reason: Annotated[Array, "int32 [...]"]
+    model_state: PyTree = None
 
 
-def reason_for(*, eos: Any, stop: Any, length: Any, invalid: Any = False) -> Array:
+def reason_for(
+    *, eos: ArrayLike, stop: ArrayLike, length: ArrayLike, invalid: ArrayLike = False
+) -> Array:
     """The `FinishReason` of each sequence, from boolean arrays that broadcast together."""
     reason: Any = np.int32(FinishReason.RUNNING)
     for holds, code in (

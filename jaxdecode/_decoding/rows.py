@@ -1,27 +1,21 @@
 """Helpers for arrays that lead with the batch entries, or with their rows."""
 
-from collections.abc import Sequence
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+
+from jaxdecode._core.types import PyTree
 
 # Up to this many elements, a pass over a whole buffer is cheaper than a kernel of its own.
 _FUSED_SIZE = 2**16
 
 
-def per_row(value: Any, width: int, core_ndim: int = 0) -> Any:
-    """Repeats each entry's value for its `width` rows. A value shared by all stays shared."""
-    if value is None or value.ndim == core_ndim:
-        return value
-    return value[0] if len(value) == 1 else jnp.repeat(value, width, axis=0)
-
-
-def select_rows(mask: Array, new: Any, old: Any) -> Any:
+def select_rows(mask: Array, new: PyTree, old: PyTree) -> PyTree:
     """For each leaf, the rows of `new` where `mask` holds and those of `old` elsewhere."""
     return jax.tree.map(
-        lambda x, y: jnp.where(mask.reshape(mask.shape + (1,) * (x.ndim - 1)), x, y), new, old
+        lambda x, y: jnp.where(mask.reshape(mask.shape + (1,) * (x.ndim - mask.ndim)), x, y),
+        new,
+        old,
     )
 
 
@@ -32,7 +26,7 @@ def take(x: Array, index: Array) -> Array:
     )(x, index)
 
 
-def take_rows(tree: Any, index: Array, width: int) -> Any:
+def take_rows(tree: PyTree, index: Array, width: int) -> PyTree:
     """From leaves of `B * width` rows, the rows `b * width + index[b, n]`."""
 
     def gather(x: Array) -> Array:
@@ -54,17 +48,24 @@ def write_column(buffer: Array, column: Array, value: Array) -> Array:
 
 
 def append(
-    buffers: Sequence[Array], column: Array, mask: Array, values: Sequence[Array]
-) -> list[Array]:
-    """`write_column` for several buffers `[rows, T]`, in the rows where `mask` holds.
+    generated: Array,
+    records: dict[str, Array],
+    column: Array,
+    mask: Array,
+    token: Array,
+    values: dict[str, Array],
+) -> tuple[Array, dict[str, Array]]:
+    """`write_column` for the ids `[rows, T]` and their records, in the rows where `mask` holds.
 
-    The first buffer holds token ids, and -1 from `column` on. The others hold 0 from there.
+    `generated` holds -1 from `column` on.
     """
-    tokens = write_column(buffers[0], column, jnp.where(mask, values[0], -1))
-    others = zip(buffers[1:], values[1:], strict=True)
-    if tokens.size > _FUSED_SIZE:
-        return [tokens, *(write_column(old, column, jnp.where(mask, x, 0)) for old, x in others)]
+    if generated.size > _FUSED_SIZE:
+        column = jnp.where(mask, column, generated.shape[1])
+        return jax.tree.map(
+            lambda old, x: write_column(old, column, x), (generated, records), (token, values)
+        )
+    tokens = write_column(generated, column, jnp.where(mask, token, -1))
     # XLA joins the writes in one kernel only if they read one array, and a lone row's `column`
     # counts as a scalar.
-    here = tokens != buffers[0]
-    return [tokens, *(jnp.where(here, x[:, None], old) for old, x in others)]
+    here = tokens != generated
+    return tokens, select_rows(here, jax.tree.map(lambda x: x[:, None], values), records)

@@ -5,19 +5,16 @@ candidates, which count only if they ended. Each node points to a beam of the le
 step writes O(K) numbers, whatever the length, and level 0 is the empty sequence.
 """
 
-import dataclasses
-
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxdecode._core.pytree import pytree
 from jaxdecode._decoding.rows import take, write_column
 
 _TOKEN, _PARENT, _REASON = range(3)
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@pytree
 class Trail:
     links: Array  # int32 [B, T + 1, 3, 2K], one array so that a step writes it in one kernel
     sums: Array  # float32 [B, T + 1, 2K]: summed log-probabilities, -inf in an unused node

@@ -1,16 +1,14 @@
-"""What the operations that only move elements share: any dtype, and a kept sharding."""
+"""What the operations that only move elements share: they take any dtype."""
 
-import functools
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxdecode._core.checks import AnyArray, as_array, require
+from jaxdecode._core.checks import as_array, require
+from jaxdecode._core.types import AnyArray
 from jaxdecode._ffi import Implementation
 
 # For `Kernel(from_bytes=...)`. A kernel gains under 1 µs a megabyte, and its launch costs about 2.
@@ -48,34 +46,3 @@ def as_element(name: str, value: Any, like: AnyArray) -> AnyArray:
         if not jnp.issubdtype(dtype, jnp.inexact):
             require(name, array, lambda x: cast == x, f"a value that {dtype} can hold")
     return cast
-
-
-def spec_of(x: AnyArray) -> tuple[Any, ...]:
-    """The Explicit mesh axes over which each axis of `x` is split."""
-    return tuple(jax.typeof(x).sharding.spec)
-
-
-def run_sharded(
-    fn: Callable[..., Sequence[Array]], specs: Sequence[tuple[Any, ...]], *args: Any, **static: Any
-) -> Sequence[Array]:
-    """`fn(*args, **static)` as one program, so that its reshapes are free in an eager call too.
-
-    On an Explicit mesh the results get `specs`, and the compiler places everything inside.
-    """
-    return _run_sharded(fn, tuple(specs), tuple(static.items()), *args)
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _run_sharded(
-    fn: Callable[..., Sequence[Array]], specs: tuple[Any, ...], static: tuple[Any, ...], *args: Any
-) -> Sequence[Array]:
-    def call(*args: Any) -> list[Array]:
-        return list(fn(*args, **dict(static)))
-
-    meshes = (jax.typeof(x).sharding.mesh for x in jax.tree.leaves(args))
-    mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
-    if mesh is None:
-        return call(*args)
-    shardings = [NamedSharding(mesh, PartitionSpec(*spec)) for spec in specs]
-    with jax.sharding.use_abstract_mesh(mesh):
-        return jax.sharding.auto_axes(call, axes=mesh.explicit_axes, out_sharding=shardings)(*args)

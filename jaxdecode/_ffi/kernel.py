@@ -10,9 +10,10 @@ from jax import Array, ShapeDtypeStruct, lax
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
+from jaxdecode._core import placement
 from jaxdecode._ffi import extension, lowering
 from jaxdecode._ffi.signature import Signature
 
@@ -102,24 +103,13 @@ class Kernel:
         return self._jitted(signature, *given.values())
 
     def _apply(self, signature: Signature, *arrays: Array) -> Sequence[Array]:
-        types = [jax.typeof(x) for x in arrays]
         # Under shard_map, every operand must vary over the same mesh axes.
-        varying = frozenset().union(*(t.mat.varying for t in types))
-        arrays = tuple(
-            lax.pcast(x, tuple(missing), to="varying")
-            if (missing := varying - t.mat.varying)
-            else x
-            for x, t in zip(arrays, types, strict=True)
+        varying = placement.varying_axes(arrays)
+        return placement.call_placed(
+            functools.partial(self._differentiable, signature),
+            PartitionSpec(*placement.spec_of(arrays[0])[: signature.batch_ndim]),
+            *(placement.vary(x, varying) for x in arrays),
         )
-        call = functools.partial(self._differentiable, signature)
-        explicit = [t.sharding for t in types if t.sharding.mesh.explicit_axes]
-        if not explicit:
-            return call(*arrays)
-        # Inside, the compiler places everything, so no twin has to annotate its gathers.
-        mesh, spec = explicit[0].mesh, tuple(types[0].sharding.spec)
-        rows = NamedSharding(mesh, PartitionSpec(*spec[: signature.batch_ndim]))
-        with jax.sharding.use_abstract_mesh(mesh):
-            return jax.sharding.auto_axes(call, axes=mesh.explicit_axes, out_sharding=rows)(*arrays)
 
     def _bind(self, signature: Signature, *arrays: Array) -> Sequence[Array]:
         return tuple(self._primitive.bind(*arrays, signature=signature))

@@ -4,15 +4,15 @@ import functools
 import operator
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxdecode._core.pytree import pytree
 from jaxdecode._ops.sampling.options import as_bitmask
 from jaxdecode.constraints._protocol import Builtin, Constraint
 
 
-@jax.tree_util.register_pytree_node_class
+@pytree
 class AllOf:
     """Allows the tokens that all of `constraints` allow.
 
@@ -20,23 +20,16 @@ class AllOf:
     the others is left half written.
     """
 
+    constraints: tuple[Constraint, ...]
+
     def __init__(self, *constraints: Constraint) -> None:
         if not constraints:
             raise ValueError("AllOf needs at least one constraint, got none")
-        self.constraints: tuple[Constraint, ...] = ()
+        self.constraints = ()
         for i, item in enumerate(constraints):
             if not isinstance(item, Constraint) or isinstance(item, type):
                 raise TypeError(f"AllOf's argument {i} must be a constraint, got {item!r:.60}")
             self.constraints += item.constraints if isinstance(item, AllOf) else (item,)
-
-    def tree_flatten(self) -> tuple[tuple[Constraint, ...], None]:
-        return self.constraints, None
-
-    @classmethod
-    def tree_unflatten(cls, _: None, constraints: Any) -> "AllOf":
-        self = object.__new__(cls)
-        self.constraints = tuple(constraints)
-        return self
 
     def init(
         self, batch_size: int, width: int, logits_width: int, prompt: Any, max_new_tokens: int

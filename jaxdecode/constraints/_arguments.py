@@ -11,7 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxdecode._core.checks import AnyArray, as_padded_ids, require
+from jaxdecode._core.checks import as_padded_ids, require
+from jaxdecode._core.types import AnyArray
 
 
 def per_entry(name: str, array: AnyArray, batch_size: int, core_ndim: int = 0) -> Array:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxdecode._core.pytree import pytree, static
 from jaxdecode.constraints._arguments import blaming, per_entry
 from jaxdecode.constraints._bits import find
 from jaxdecode.constraints._compile.dfa import compile_bytes
@@ -18,19 +19,18 @@ from jaxdecode.constraints._protocol import DEAD, ENDED, START, Builtin, State, 
 _MASK, _CLASS_SET, _FIRST, _ACCEPTS, _AUTOMATON, _BASE = range(6)
 
 
+@pytree
 class Automaton(Builtin):
     """One or more automata, with their states numbered in one run. A row's state is one int32."""
 
-    _leaves = (
-        "_starts",
-        "_states",
-        "_masks",
-        "_token_class",
-        "_class_sets",
-        "_class_ranks",
-        "_successors",
-    )
-    _static = ("_largest_id",)
+    _starts: Array
+    _states: Array
+    _masks: Array
+    _token_class: Array
+    _class_sets: Array
+    _class_ranks: Array
+    _successors: Array
+    _largest_id: int = static()
 
     def __init__(
         self, name: str, sources: Any, translate: Callable[[Any], str], tokenizer: Any, eos_id: Any

@@ -7,11 +7,14 @@ import numpy as np
 from jax import Array
 
 from jaxdecode._core.checks import require
+from jaxdecode._core.pytree import pytree
+from jaxdecode._core.types import AnyArray
 from jaxdecode.constraints._bits import any_of
 from jaxdecode.constraints._protocol import Builtin, State
 from jaxdecode.constraints._sequences import last_tokens, push, read_sequences
 
 
+@pytree
 class BannedSequences(Builtin):
     """Bans the token that would complete one of `sequences`, which may begin in the prompt.
 
@@ -21,7 +24,7 @@ class BannedSequences(Builtin):
       sequences: lists of token ids, or `[S, L]` padded on the right with -1.
     """
 
-    _leaves = ("_aligned",)
+    _aligned: AnyArray
 
     def __init__(self, sequences: Any) -> None:
         tokens, lengths = read_sequences(sequences)

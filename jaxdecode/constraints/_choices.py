@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxdecode._core.pytree import pytree, static
 from jaxdecode.constraints._arguments import eos_ids
 from jaxdecode.constraints._bits import any_of, find, is_among, only
 from jaxdecode.constraints._compile.trie import DIGIT_BITS, build_trie, digit_count
@@ -13,6 +14,7 @@ from jaxdecode.constraints._protocol import DEAD, ENDED, START, Builtin, State, 
 from jaxdecode.constraints._sequences import read_sequences
 
 
+@pytree
 class Choices(Builtin):
     """Allows exactly one of `sequences`. A row's state is one node of their trie.
 
@@ -22,8 +24,13 @@ class Choices(Builtin):
         sequence's last token, and no sequence may be the beginning of another.
     """
 
-    _leaves = ("_token", "_link", "_complete", "_digits", "_first")
-    _static = ("_largest_id", "_eos")
+    _token: Array
+    _link: Array
+    _complete: Array
+    _digits: Array
+    _first: Array
+    _largest_id: int = static()
+    _eos: tuple[int, ...] = static()
 
     def __init__(self, sequences: Any, eos_id: Any = None) -> None:
         tokens, lengths = read_sequences(sequences)

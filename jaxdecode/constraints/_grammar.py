@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxdecode._core.pytree import pytree, static
 from jaxdecode.constraints._arguments import blaming
 from jaxdecode.constraints._bits import is_among
 from jaxdecode.constraints._compile.schema_reader import is_schema, load_schema
@@ -20,6 +21,7 @@ from jaxdecode.constraints._sequences import push
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 
 
+@pytree
 class Grammar(Builtin):
     """Allows the text of a Lark grammar or a JSON schema, which may be recursive.
 
@@ -34,7 +36,7 @@ class Grammar(Builtin):
       eos_id: the id or ids that end the text. By default, the tokenizer's.
     """
 
-    _static = ("_matchers",)
+    _matchers: Matchers = static()
 
     def __init__(self, grammar: Any, tokenizer: Any, *, eos_id: Any = None) -> None:
         vocabulary = read_vocabulary(tokenizer, eos_id)

@@ -2,11 +2,13 @@
 
 from typing import Any
 
+from jaxdecode._core.pytree import pytree
 from jaxdecode.constraints._automaton import Automaton
 from jaxdecode.constraints._compile.schema_pattern import schema_pattern
 from jaxdecode.constraints._compile.schema_reader import load_schema, resolve
 
 
+@pytree
 class JsonSchema(Automaton):
     """Allows JSON that is valid under `schema`, and EOS only once it is complete.
 

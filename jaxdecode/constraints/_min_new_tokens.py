@@ -6,11 +6,14 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxdecode._core.checks import as_int32, as_padded_ids, require
+from jaxdecode._core.pytree import pytree
+from jaxdecode._core.types import AnyArray
 from jaxdecode.constraints._arguments import per_entry
 from jaxdecode.constraints._bits import any_of
 from jaxdecode.constraints._protocol import Builtin, State
 
 
+@pytree
 class MinNewTokens(Builtin):
     """Bans EOS until `n` tokens have been generated, as Transformers' `min_new_tokens` does.
 
@@ -19,7 +22,8 @@ class MinNewTokens(Builtin):
       eos_id: one id, a set of ids, or a set for each entry: lists, or `[B, E]` padded with -1.
     """
 
-    _leaves = ("n", "eos_id")
+    n: AnyArray
+    eos_id: AnyArray
 
     def __init__(self, n: Any, eos_id: Any) -> None:
         self.n = as_int32("n", n)

@@ -4,11 +4,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxdecode._core.checks import static_int
+from jaxdecode._core.pytree import pytree, static
 from jaxdecode.constraints._bits import any_of
 from jaxdecode.constraints._protocol import Builtin, State
 from jaxdecode.constraints._sequences import last_tokens, push
 
 
+@pytree
 class NoRepeatNgram(Builtin):
     """Bans a token that would repeat a run of `n` tokens in the prompt or the output.
 
@@ -16,7 +18,7 @@ class NoRepeatNgram(Builtin):
     `n` is static.
     """
 
-    _static = ("n",)
+    n: int = static()
 
     def __init__(self, n: int) -> None:
         self.n = static_int("n", n, 1)

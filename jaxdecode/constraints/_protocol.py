@@ -1,15 +1,15 @@
 """The protocol that the strategies use, and what the built-in constraints share."""
 
-import dataclasses
-from typing import Any, ClassVar, Protocol, Self, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxdecode._core.checks import AnyArray, as_int32, as_prompt_ids, static_int
-from jaxdecode._ffi.elements import run_sharded, spec_of
+from jaxdecode._core.checks import as_int32, as_prompt_ids, static_int
+from jaxdecode._core.placement import run_sharded, spec_of
+from jaxdecode._core.pytree import pytree, static
+from jaxdecode._core.types import AnyArray
 
 # The first states of an automaton or a trie: after a forbidden token, after EOS, and at first.
 DEAD, ENDED, START = 0, 1, 2
@@ -41,33 +41,16 @@ class Constraint(Protocol):
         """bool `[rows]`: complete, with no EOS to come."""
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@pytree
 class State:
     """A built-in constraint's int32 array `[rows, ...]`, and the width of its masks."""
 
     rows: Array
-    words: int = dataclasses.field(metadata={"static": True})
+    words: int = static()
 
 
 class Builtin:
-    """A pytree whose children are the attributes in `_leaves`; those in `_static` are hashed."""
-
-    _leaves: ClassVar[tuple[str, ...]] = ()
-    _static: ClassVar[tuple[str, ...]] = ()
-
-    def __init_subclass__(cls) -> None:
-        jax.tree_util.register_pytree_node(cls, cls._flatten, cls._unflatten)
-
-    def _flatten(self) -> tuple[list[Any], tuple[Any, ...]]:
-        leaves = [getattr(self, name) for name in self._leaves]
-        return leaves, tuple(getattr(self, name) for name in self._static)
-
-    @classmethod
-    def _unflatten(cls, static: tuple[Any, ...], leaves: Any) -> Self:
-        self = object.__new__(cls)
-        vars(self).update(zip(cls._leaves + cls._static, (*leaves, *static), strict=True))
-        return self
+    """The protocol's checks and placement, around a subclass's methods on plain arrays."""
 
     def init(
         self, batch_size: int, width: int, logits_width: int, prompt: Any, max_new_tokens: int

@@ -3,10 +3,12 @@
 import re
 from typing import Any
 
+from jaxdecode._core.pytree import pytree
 from jaxdecode.constraints._automaton import Automaton
 from jaxdecode.constraints._compile.pattern import translate
 
 
+@pytree
 class Regex(Automaton):
     """Allows the text that `re.fullmatch(pattern, text)` accepts, and EOS only at a match.
 

@@ -6,11 +6,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
-from jax.typing import ArrayLike
 
-from jaxdecode._core.checks import AnyArray, align, as_array, as_int32, require, static_int
+from jaxdecode._core.checks import align, as_array, as_int32, require, static_int
+from jaxdecode._core.placement import run_sharded, spec_of
+from jaxdecode._core.types import (
+    AnyArray,
+    Nested,
+    Numbers,
+    TokenIds,
+)
 from jaxdecode._ffi import Implementation, Kernel
-from jaxdecode._ffi.elements import LARGE, as_element, for_dtype, run_sharded, spec_of
+from jaxdecode._ffi.elements import LARGE, as_element, for_dtype
 from jaxdecode._ops.batch.masks import MAX_LENGTH, Side, check_lengths, pads_left
 
 # An entry's prompt is `tokens[starts:ends]`. In batch-major order the kernel's rows are the entries
@@ -97,7 +103,7 @@ def _layout(
     prompts: dict[str, Any],
     window: int,
     max_length: int,
-    pad_id: ArrayLike,
+    pad_id: Numbers,
     num_beams: int,
     time_major: bool,
     side: Side,
@@ -119,11 +125,11 @@ def _layout(
 
 
 def layout_prompts(
-    tokens: ArrayLike,
-    lengths: ArrayLike,
+    tokens: TokenIds,
+    lengths: Numbers,
     *,
     max_length: int,
-    pad_id: ArrayLike,
+    pad_id: Numbers,
     num_beams: int = 1,
     time_major: bool = False,
     side: Side = "right",
@@ -153,12 +159,12 @@ def layout_prompts(
 
 
 def layout_packed_prompts(
-    tokens: ArrayLike,
-    offsets: ArrayLike,
+    tokens: TokenIds,
+    offsets: Nested,
     *,
     max_input_length: int,
     max_length: int,
-    pad_id: ArrayLike,
+    pad_id: Numbers,
     num_beams: int = 1,
     time_major: bool = False,
     side: Side = "right",
@@ -196,7 +202,7 @@ def _running_sum(lengths: Array) -> list[Array]:
     return [lax.associative_scan(saturating_add, jnp.pad(jnp.maximum(lengths, 0), (1, 0)))]
 
 
-def offsets_from_lengths(lengths: ArrayLike) -> Array:
+def offsets_from_lengths(lengths: Numbers) -> Array:
     """int32 `[B + 1]`: 0, then the running sum of `lengths` `[B]`, as packed prompts need.
 
     In a JAX array, a negative length counts as 0 and the sum stops at the largest int32.

@@ -4,9 +4,14 @@ from typing import Any, Literal
 
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct, lax
-from jax.typing import ArrayLike
 
-from jaxdecode._core.checks import AnyArray, align, as_array, as_int32, require, static_int
+from jaxdecode._core.checks import align, as_array, as_int32, require, static_int
+from jaxdecode._core.types import (
+    AnyArray,
+    Nested,
+    Numbers,
+    TokenIds,
+)
 from jaxdecode._ffi import Implementation, Kernel
 from jaxdecode._ffi.elements import LARGE, NEVER
 from jaxdecode._ops.beams.tile import spread
@@ -42,7 +47,7 @@ _ATTENTION_MASK = Kernel(
 
 
 def attention_mask(
-    tokens: ArrayLike, pad_id: ArrayLike, *, implementation: Implementation = None
+    tokens: TokenIds, pad_id: Numbers, *, implementation: Implementation = None
 ) -> Array:
     """bool `[..., T]`: where `tokens` `[..., T]` differ from `pad_id`, a scalar or one a row.
 
@@ -72,7 +77,7 @@ _TOKEN_MASK = Kernel(
 
 
 def token_mask(
-    lengths: ArrayLike,
+    lengths: Numbers,
     max_input_length: int,
     max_length: int,
     side: Side = "right",
@@ -95,7 +100,7 @@ def token_mask(
     return _TOKEN_MASK({"lengths": array}, array.ndim, implementation, **static)[0]
 
 
-def extend_attention_mask(mask: ArrayLike, *, implementation: Implementation = None) -> Array:
+def extend_attention_mask(mask: Nested, *, implementation: Implementation = None) -> Array:
     """Appends a True column: `[..., T]` becomes `[..., T + 1]`. A 0/1 mask keeps its dtype."""
     array = _with_columns("mask", as_array("mask", mask))
     if array.ndim == 1:

@@ -4,10 +4,13 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.typing import ArrayLike
 
-from jaxdecode._core.checks import AnyArray, as_array, as_int32, require, static_int
-from jaxdecode._ffi.elements import run_sharded, spec_of
+from jaxdecode._core.checks import as_array, as_int32, require, static_int
+from jaxdecode._core.placement import run_sharded, spec_of
+from jaxdecode._core.types import (
+    AnyArray,
+    Nested,
+)
 
 
 def _as_matrix(name: str, value: Any) -> Array:
@@ -34,7 +37,7 @@ def _read(buffer: Array, offset: Array, *, size: int) -> list[Array]:
     return [lax.dynamic_slice_in_dim(buffer, offset, size, 1).T]
 
 
-def write_transposed(buffer: ArrayLike, block: ArrayLike, offset: ArrayLike) -> Array:
+def write_transposed(buffer: Nested, block: Nested, offset: Nested) -> Array:
     """`buffer` `[T, N]` with `block.T` in columns `offset` to `offset + M`, for `block` `[M, T]`.
 
     `offset` may be traced, and is then clamped so that the block fits.
@@ -52,7 +55,7 @@ def write_transposed(buffer: ArrayLike, block: ArrayLike, offset: ArrayLike) -> 
     return run_sharded(_write, [spec_of(target)], target, source, start)[0]
 
 
-def read_transposed(buffer: ArrayLike, offset: ArrayLike, size: int) -> Array:
+def read_transposed(buffer: Nested, offset: Nested, size: int) -> Array:
     """`buffer[:, offset:offset + size].T`: `[size, N]` from `buffer` `[N, T]`.
 
     `offset` may be traced, and is then clamped so that the window fits.

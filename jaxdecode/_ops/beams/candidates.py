@@ -1,16 +1,15 @@
 """The best continuations of a set of beams."""
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
-from jax.typing import ArrayLike
 
 from jaxdecode._core.checks import align, as_float32, as_logits, static_flag, static_int
-from jaxdecode._core.pytree import register_result
+from jaxdecode._core.pytree import pytree
+from jaxdecode._core.types import Bias, Bitmask, Logits, Numbers
 from jaxdecode._ffi import Implementation, Kernel
 from jaxdecode._ops.sampling import options, ranking
 from jaxdecode._ops.sampling.top_k import MAX_K
@@ -18,8 +17,7 @@ from jaxdecode._ops.sampling.top_k import MAX_K
 MAX_BEAMS = 1024
 
 
-@register_result
-@dataclasses.dataclass(frozen=True)
+@pytree(result=True)
 class BeamCandidates:
     """What `beam_candidates` returns: `[..., C]` each, best first.
 
@@ -96,14 +94,14 @@ _kernel = Kernel(
 
 
 def beam_candidates(
-    logits: ArrayLike,
-    scores: ArrayLike,
+    logits: Logits,
+    scores: Numbers,
     num_candidates: int,
     *,
-    bias: ArrayLike | None = None,
-    bitmask: ArrayLike | None = None,
-    vocab_size: ArrayLike | None = None,
-    diversity_rate: ArrayLike | None = None,
+    bias: Bias | None = None,
+    bitmask: Bitmask | None = None,
+    vocab_size: Numbers | None = None,
+    diversity_rate: Numbers | None = None,
     normalize: bool = True,
     implementation: Implementation = None,
 ) -> BeamCandidates:

@@ -7,12 +7,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
-from jax.typing import ArrayLike
 
 from jaxdecode._core.axes import KVCache, Tiled, batch_axis, leaf_axes, leaf_labels
-from jaxdecode._core.checks import AnyArray, as_array, as_int32, require
+from jaxdecode._core.checks import as_array, as_int32, require
+from jaxdecode._core.placement import run_sharded, spec_of
+from jaxdecode._core.types import (
+    AnyArray,
+    Nested,
+    Numbers,
+    PyTree,
+)
 from jaxdecode._ffi import Implementation, Kernel, check_implementation
-from jaxdecode._ffi.elements import for_dtype, plain, run_sharded, spec_of, typed_as
+from jaxdecode._ffi.elements import for_dtype, plain, typed_as
 
 MAX_BEAMS = 1024
 
@@ -117,14 +123,14 @@ def _check_bound(name: str, value: Any, beams: tuple[int, ...]) -> AnyArray | No
 
 
 def reorder_beams(
-    tree: Any,
-    parents: ArrayLike,
+    tree: PyTree,
+    parents: Nested,
     *,
-    axes: Any = 0,
-    start: ArrayLike | None = None,
-    stop: ArrayLike | None = None,
+    axes: PyTree = 0,
+    start: Numbers | None = None,
+    stop: Numbers | None = None,
     implementation: Implementation = None,
-) -> Any:
+) -> PyTree:
     """Gives row `b * K + k` of every leaf the contents of row `b * K + parents[b, k]`.
 
     The kernel works in place on a leaf that is not used again, such as a loop's carry, and skips

@@ -5,21 +5,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct, lax
-from jax.typing import ArrayLike
 
 from jaxdecode._core.axes import batch_axis, leaf_axes, leaf_labels
-from jaxdecode._core.checks import AnyArray, align, as_array, static_int
-from jaxdecode._ffi import Implementation, Kernel, check_implementation
-from jaxdecode._ffi.elements import (
-    LARGE,
-    NEVER,
-    as_element,
-    for_dtype,
-    plain,
-    run_sharded,
-    spec_of,
-    typed_as,
+from jaxdecode._core.checks import align, as_array, static_int
+from jaxdecode._core.placement import run_sharded, spec_of
+from jaxdecode._core.types import (
+    AnyArray,
+    Nested,
+    PyTree,
 )
+from jaxdecode._ffi import Implementation, Kernel, check_implementation
+from jaxdecode._ffi.elements import LARGE, NEVER, as_element, for_dtype, plain, typed_as
 
 
 def _spread_results(
@@ -95,14 +91,14 @@ def _as_rows(x: Any) -> AnyArray:
 
 
 def tile_beams(
-    tree: Any,
+    tree: PyTree,
     num_beams: int,
     *,
-    axes: Any = 0,
+    axes: PyTree = 0,
     row_size: int | None = None,
-    fill: ArrayLike = 0,
+    fill: Nested = 0,
     implementation: Implementation = None,
-) -> Any:
+) -> PyTree:
     """Repeats each row of every leaf `num_beams` times: `[B, ...]` becomes `[B * K, ...]`.
 
     Args:
@@ -129,11 +125,11 @@ def tile_beams(
 
 
 def scatter_beams(
-    x: ArrayLike,
+    x: Nested,
     num_beams: int,
     *,
     row_size: int | None = None,
-    fill: ArrayLike = 0,
+    fill: Nested = 0,
     implementation: Implementation = None,
 ) -> Array:
     """Puts row `b` of `x` `[B, ...]` at row `b * K` of a result `[B * K, ...]`.
@@ -167,7 +163,7 @@ def _first_beam(x: Array, *, num_beams: int, implementation: Implementation) -> 
 
 
 def broadcast_first_beam(
-    x: ArrayLike, num_beams: int, *, implementation: Implementation = None
+    x: Nested, num_beams: int, *, implementation: Implementation = None
 ) -> Array:
     """Copies beam 0 of each entry of `x` `[B * K, ...]` over its other beams.
 

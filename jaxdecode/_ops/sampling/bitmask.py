@@ -5,11 +5,17 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.typing import ArrayLike
 
-from jaxdecode._core.checks import AnyArray, as_array, as_int32, as_logits, static_int
+from jaxdecode._core.checks import as_array, as_int32, as_logits, static_int
+from jaxdecode._core.placement import run_sharded
+from jaxdecode._core.types import (
+    AnyArray,
+    Bitmask,
+    Flags,
+    Logits,
+    Nested,
+)
 from jaxdecode._ffi import Implementation, Kernel
-from jaxdecode._ffi.elements import run_sharded
 from jaxdecode._ops.sampling.options import allowed_by, as_bitmask, check_bitmask
 
 
@@ -40,10 +46,10 @@ def _selected_rows(indices: Any, logits: AnyArray) -> AnyArray:
 
 
 def apply_bitmask(
-    logits: ArrayLike,
-    bitmask: ArrayLike,
+    logits: Logits,
+    bitmask: Bitmask,
     *,
-    indices: ArrayLike | None = None,
+    indices: Nested | None = None,
     implementation: Implementation = None,
 ) -> Array:
     """Sets the logits of banned tokens to `-inf`, in place when `logits` is not used again.
@@ -69,7 +75,7 @@ def apply_bitmask(
     return _APPLY(operands, x.ndim - 1, implementation)[0]
 
 
-def pack_bitmask(allowed: ArrayLike) -> Array:
+def pack_bitmask(allowed: Flags) -> Array:
     """Packs bool `[..., V]` into int32 `[..., ceil(V / 32)]`. The spare bits are 0."""
     array = as_array("allowed", allowed)
     if array.dtype != bool:
@@ -84,6 +90,6 @@ def pack_bitmask(allowed: ArrayLike) -> Array:
     return lax.bitcast_convert_type((bits << shifts).sum(-1, dtype=jnp.uint32), jnp.int32)
 
 
-def unpack_bitmask(bitmask: ArrayLike, vocab_size: int) -> Array:
+def unpack_bitmask(bitmask: Bitmask, vocab_size: int) -> Array:
     """Unpacks `[..., words]` into bool `[..., vocab_size]`, False beyond a short mask."""
     return allowed_by(jnp.asarray(as_bitmask(bitmask)), static_int("vocab_size", vocab_size, 0))

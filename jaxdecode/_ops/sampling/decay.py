@@ -1,27 +1,32 @@
 """A top-p that shrinks at each token, and starts again at a reset token."""
 
-import dataclasses
-
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
-from jax.typing import ArrayLike
 
-from jaxdecode._core.checks import Parameter, align, as_float32, as_int32, as_padded_ids
-from jaxdecode._ops.sampling.options import TOP_P
+from jaxdecode._core.checks import align, as_float32, as_int32
+from jaxdecode._core.options import Ids, Option
+from jaxdecode._core.types import IdSets, Numbers, TokenIds
+from jaxdecode._ops.sampling.options import MIN_P, TOP_P
 
-DECAY = Parameter("decay", as_float32, lambda x: (x >= 0) & (x <= 1), "from 0 to 1")
-MINIMUM = dataclasses.replace(DECAY, name="minimum")
-_INITIAL = dataclasses.replace(TOP_P, name="initial")
+# A decay of 1 still lifts top-p to the minimum, so the next float stands for no decay at all.
+_NO_DECAY = float(np.nextafter(np.float32(1), np.float32(2)))
+DECAY = Option(
+    "decay", as_float32, lambda x: (x >= 0) & (x <= _NO_DECAY), "from 0 to 1", off=_NO_DECAY
+)
+MINIMUM = MIN_P.named("minimum")
+RESET_ID = Ids("reset_id", holds=lambda _: True)
+_INITIAL = TOP_P.named("initial")
 
 
 def decay_top_p(
-    top_p: ArrayLike,
-    token: ArrayLike,
+    top_p: Numbers,
+    token: TokenIds,
     *,
-    initial: ArrayLike,
-    decay: ArrayLike | None,
-    minimum: ArrayLike | None,
-    reset_id: ArrayLike | None,
+    initial: Numbers,
+    decay: Numbers | None,
+    minimum: Numbers | None,
+    reset_id: IdSets | None,
 ) -> Array:
     """The next step's top-p: `initial` after a reset id, else `max(top_p * decay, minimum)`.
 
@@ -38,18 +43,19 @@ def decay_top_p(
         float32 `[...]`. A row with a bad value in a JAX array is NaN, which `sample` reports as
         invalid.
     """
-    tokens, current = jnp.asarray(as_int32("token", token)), as_float32("top_p", top_p)
+    tokens = jnp.asarray(as_int32("token", token))
+    current, initial = TOP_P.check(as_float32("top_p", top_p)), as_float32("initial", initial)
     rows = tokens.shape or current.shape
-    value = jnp.asarray(TOP_P.per_row(current, rows))
+    value = current = jnp.asarray(TOP_P.per_row(current, rows))
+    rate, floor = DECAY.per_row(decay, rows), MINIMUM.per_row(minimum, rows)
     valid = jnp.ones(rows, bool)
-    for parameter, given, act in ((DECAY, decay, jnp.multiply), (MINIMUM, minimum, jnp.maximum)):
-        if given is not None:
-            number = parameter.per_row(given, rows)
-            value, valid = act(value, number), valid & parameter.holds(number)
-    initial = _INITIAL.per_row(as_float32("initial", initial), rows)
-    if reset_id is not None:
-        ids = as_padded_ids("reset_id", reset_id)
-        ids = align("reset_id", ids if ids.ndim else ids[None], rows, 1)
+    for option, number, act in ((DECAY, rate, jnp.multiply), (MINIMUM, floor, jnp.maximum)):
+        if number is not None:
+            value, valid = act(value, number), valid & option.holds(number)
+    if rate is not None:
+        value = jnp.where(rate == _NO_DECAY, current, value)
+    initial = _INITIAL.per_row(initial, rows)
+    if (ids := RESET_ID.per_row(reset_id, rows)) is not None:
         resets = (align("token", tokens, rows)[..., None] == ids) & (ids >= 0)
         value = jnp.where(resets.any(-1), initial, value)
     # Adding zeros spreads a shared value over the rows, sharded as the tokens are.

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxdecode._core.checks import AnyArray, as_array
+from jaxdecode._core.checks import as_array
+from jaxdecode._core.types import AnyArray
 
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 

@@ -6,35 +6,42 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxdecode._core.checks import AnyArray, Parameter, align, as_array, as_float32, as_int32
+from jaxdecode._core.checks import align, as_array, as_float32, as_int32, require
+from jaxdecode._core.options import Option
+from jaxdecode._core.types import AnyArray
 
-TEMPERATURE = Parameter("temperature", as_float32, lambda t: t >= 0, "zero or more")
-TOP_K = Parameter("top_k", as_int32)
-TOP_P = Parameter("top_p")
-MIN_P = Parameter("min_p", as_float32, lambda p: (p >= 0) & (p <= 1), "from 0 to 1")
-VOCAB_SIZE = Parameter("vocab_size", as_int32, lambda n: n >= 1, "at least 1")
-DIVERSITY_RATE = Parameter("diversity_rate", as_float32, np.isfinite, "finite")
+TEMPERATURE = Option("temperature", as_float32, lambda t: t >= 0, "zero or more", default=1.0)
+TOP_K = Option("top_k", as_int32, off=0)
+TOP_P = Option("top_p", off=1.0)
+MIN_P = Option("min_p", as_float32, lambda p: (p >= 0) & (p <= 1), "from 0 to 1", off=0.0)
+BIAS = Option("bias", holds=lambda _: True, off=0.0, ndim=1)
+# Wider than any logits, so no token is padding.
+_WHOLE_VOCABULARY = 2**30 + 1
+VOCAB_SIZE = Option("vocab_size", as_int32, lambda n: n >= 1, "at least 1", off=_WHOLE_VOCABULARY)
+DIVERSITY_RATE = Option("diversity_rate", as_float32, np.isfinite, "finite", off=0.0)
 
 
-def check_temperature(temperature: Any, rows: tuple[int, ...]) -> AnyArray:
-    return TEMPERATURE.per_row(1.0 if temperature is None else temperature, rows)
+def require_within(vocab_size: AnyArray, width: int) -> None:
+    def fits(n: np.ndarray) -> np.ndarray:
+        return (n <= width) | (n == _WHOLE_VOCABULARY)
+
+    require("vocab_size", vocab_size, fits, f"at most the logits' width, {width}")
 
 
 def check_vocab_size(vocab_size: Any, logits: AnyArray) -> AnyArray | None:
     if vocab_size is None:
         return None
-    width = logits.shape[-1]
-    fits = Parameter("vocab_size", as_int32, lambda n: n <= width, f"at most the logits' {width}")
-    return fits.per_row(VOCAB_SIZE.check(vocab_size), logits.shape[:-1])
+    array = VOCAB_SIZE.per_row(vocab_size, logits.shape[:-1])
+    require_within(array, logits.shape[-1])
+    return array
 
 
 def check_bias(bias: Any, logits: AnyArray) -> AnyArray | None:
     """`bias` aligned with the rows, in float32 or in the logits' dtype."""
     if bias is None:
         return None
-    array = as_array("bias", bias)
-    if array.dtype != logits.dtype:
-        array = as_float32("bias", array)
+    as_it_is = isinstance(bias, AnyArray) and bias.dtype == logits.dtype
+    array = as_array("bias", bias) if as_it_is else BIAS.check(bias)
     if array.shape[-1:] != logits.shape[-1:]:
         raise ValueError(f"bias must have shape [..., {logits.shape[-1]}], got {array.shape}")
     return align("bias", array, logits.shape[:-1], 1)

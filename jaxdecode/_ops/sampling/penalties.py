@@ -5,17 +5,23 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct
-from jax.typing import ArrayLike
 
-from jaxdecode._core.checks import AnyArray, Parameter, align, as_float32, as_int32, as_logits
+from jaxdecode._core.checks import align, as_float32, as_int32, as_logits
+from jaxdecode._core.options import Option
+from jaxdecode._core.types import (
+    AnyArray,
+    Logits,
+    Numbers,
+    TokenIds,
+)
 from jaxdecode._ffi import Implementation, Kernel, check_implementation
 
-REPETITION = Parameter(
-    "repetition", as_float32, lambda r: (r > 0) & (r < np.inf), "positive and finite"
+REPETITION = Option(
+    "repetition", as_float32, lambda r: (r > 0) & (r < np.inf), "positive and finite", off=1.0
 )
-PRESENCE = Parameter("presence", as_float32, lambda p: abs(p) < np.inf, "finite")
-FREQUENCY = Parameter("frequency", as_float32, lambda f: abs(f) < np.inf, "finite")
-_PARAMETERS = (REPETITION, PRESENCE, FREQUENCY)
+PRESENCE = Option("presence", as_float32, lambda p: abs(p) < np.inf, "finite", off=0.0)
+FREQUENCY = Option("frequency", as_float32, lambda f: abs(f) < np.inf, "finite", off=0.0)
+_PENALTIES = (REPETITION, PRESENCE, FREQUENCY)
 
 
 def _counts(tokens: Array, width: int) -> Array:
@@ -34,9 +40,9 @@ def _twin(logits: Array, generated: Array, prompt: Array | None, **values: Any) 
         x = jnp.where(seen > 0, jnp.where(x > 0, x / repetition, x * repetition), x)
     lowered = x - given.get("presence", 0) - given.get("frequency", 0) * counts.astype(x.dtype)
     x = jnp.where(counts > 0, lowered, x)
-    for parameter in _PARAMETERS:
-        if parameter.name in given:
-            x = jnp.where(parameter.holds(given[parameter.name]), x, jnp.nan)
+    for penalty in _PENALTIES:
+        if penalty.name in given:
+            x = jnp.where(penalty.holds(given[penalty.name]), x, jnp.nan)
     return [x]
 
 
@@ -54,13 +60,13 @@ def _check_history(name: str, tokens: Any, rows: tuple[int, ...]) -> AnyArray:
 
 
 def apply_penalties(
-    logits: ArrayLike,
-    generated: ArrayLike,
+    logits: Logits,
+    generated: TokenIds,
     *,
-    prompt: ArrayLike | None = None,
-    repetition: ArrayLike | None = None,
-    presence: ArrayLike | None = None,
-    frequency: ArrayLike | None = None,
+    prompt: TokenIds | None = None,
+    repetition: Numbers | None = None,
+    presence: Numbers | None = None,
+    frequency: Numbers | None = None,
     implementation: Implementation = None,
 ) -> Array:
     """Lowers the logits of tokens that a row has already seen.
@@ -87,8 +93,8 @@ def apply_penalties(
     generated = _check_history("generated", generated, rows)
     prompt = None if prompt is None else _check_history("prompt", prompt, rows)
     values = {
-        parameter.name: parameter.per_row(value, rows)
-        for parameter, value in zip(_PARAMETERS, (repetition, presence, frequency), strict=True)
+        penalty.name: penalty.per_row(value, rows)
+        for penalty, value in zip(_PENALTIES, (repetition, presence, frequency), strict=True)
     }
     if all(value is None for value in values.values()):
         return jnp.asarray(x, jnp.float32)

@@ -1,21 +1,19 @@
 """The fused sampler, and the filter that it samples from."""
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Any, Literal
 
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
-from jax.typing import ArrayLike
 
 from jaxdecode._core.checks import align, as_logits
-from jaxdecode._core.pytree import register_result
+from jaxdecode._core.pytree import pytree
+from jaxdecode._core.types import Bias, Bitmask, Keys, Logits, Numbers
 from jaxdecode._ffi import Implementation, Kernel
 from jaxdecode._ops.sampling import noise, options, sample_twin
 
 
-@register_result
-@dataclasses.dataclass(frozen=True)
+@pytree(result=True)
 class Sample:
     """What `sample` returns. Each field has the logits' leading shape.
 
@@ -68,7 +66,7 @@ def _operands(
     rows = logits.shape[:-1]
     return {
         "logits": logits,
-        "temperature": options.check_temperature(temperature, rows),
+        "temperature": options.TEMPERATURE.per_row(temperature, rows),
         "top_k": options.TOP_K.per_row(top_k, rows),
         "top_p": options.TOP_P.per_row(top_p, rows),
         "min_p": options.MIN_P.per_row(min_p, rows),
@@ -77,15 +75,15 @@ def _operands(
 
 
 def filter_logits(
-    logits: ArrayLike,
+    logits: Logits,
     *,
-    temperature: ArrayLike | None = 1.0,
-    top_k: ArrayLike | None = None,
-    top_p: ArrayLike | None = None,
-    min_p: ArrayLike | None = None,
-    bias: ArrayLike | None = None,
-    bitmask: ArrayLike | None = None,
-    vocab_size: ArrayLike | None = None,
+    temperature: Numbers | None = 1.0,
+    top_k: Numbers | None = None,
+    top_p: Numbers | None = None,
+    min_p: Numbers | None = None,
+    bias: Bias | None = None,
+    bitmask: Bitmask | None = None,
+    vocab_size: Numbers | None = None,
     implementation: Implementation = None,
 ) -> Array:
     """The logits that `sample` draws from, given the same options.
@@ -101,16 +99,16 @@ def filter_logits(
 
 
 def sample(
-    key: ArrayLike,
-    logits: ArrayLike,
+    key: Keys,
+    logits: Logits,
     *,
-    temperature: ArrayLike | None = 1.0,
-    top_k: ArrayLike | None = None,
-    top_p: ArrayLike | None = None,
-    min_p: ArrayLike | None = None,
-    bias: ArrayLike | None = None,
-    bitmask: ArrayLike | None = None,
-    vocab_size: ArrayLike | None = None,
+    temperature: Numbers | None = 1.0,
+    top_k: Numbers | None = None,
+    top_p: Numbers | None = None,
+    min_p: Numbers | None = None,
+    bias: Bias | None = None,
+    bitmask: Bitmask | None = None,
+    vocab_size: Numbers | None = None,
     mode: Literal["low", "high"] = "low",
     implementation: Implementation = None,
 ) -> Sample:
@@ -149,15 +147,15 @@ def sample(
 
 
 def draw(
-    key: ArrayLike,
-    logits: ArrayLike,
+    key: Keys,
+    logits: Logits,
     *,
-    one_stream: bool = False,
+    counter: Array | None = None,
     mode: Literal["low", "high"] = "low",
     implementation: Implementation,
     **settings: Any,
 ) -> Sample:
-    """`sample`, but with `one_stream` row `r` gets what `sample(key[r], logits)` would give it.
+    """`sample`, with each row reading its key's noise from its `counter` `[..., 2]` on.
 
     A `Sampler`'s rows that began from one key need that, since they may differ in length.
     """
@@ -171,6 +169,9 @@ def draw(
             f"key must be one key, or one for each of the rows {rows}, got shape {words.shape[:-1]}"
         )
     operands["key"] = align("key", words, rows, 1)
-    operands["counter"] = noise.row_counters(rows, width) if one_stream or words.ndim == 1 else None
+    if counter is None and words.ndim == 1:
+        operands["counter"] = noise.row_counters(rows, width)
+    else:
+        operands["counter"] = counter
     static = {"fine": int(mode == "high"), "pure_jax": int(implementation == "xla")}
     return Sample(*_sample_kernel(operands, len(rows), implementation, **static))

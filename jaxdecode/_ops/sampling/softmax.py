@@ -3,9 +3,15 @@
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct
-from jax.typing import ArrayLike
 
-from jaxdecode._core.checks import Parameter, align, as_array, as_int32, as_logits, static_flag
+from jaxdecode._core.checks import align, as_array, as_int32, as_logits, static_flag
+from jaxdecode._core.options import Option
+from jaxdecode._core.types import (
+    Bias,
+    Flags,
+    Logits,
+    Numbers,
+)
 from jaxdecode._ffi import Implementation, Kernel
 from jaxdecode._ops.sampling import options
 from jaxdecode._ops.sampling.tempering import temper
@@ -44,13 +50,13 @@ _kernel = Kernel(
 
 
 def softmax(
-    logits: ArrayLike,
+    logits: Logits,
     *,
-    temperature: ArrayLike | None = 1.0,
-    bias: ArrayLike | None = None,
-    vocab_size: ArrayLike | None = None,
-    finished: ArrayLike | None = None,
-    eos_id: ArrayLike | None = None,
+    temperature: Numbers | None = 1.0,
+    bias: Bias | None = None,
+    vocab_size: Numbers | None = None,
+    finished: Flags | None = None,
+    eos_id: Numbers | None = None,
     log: bool = False,
     implementation: Implementation = None,
 ) -> Array:
@@ -74,10 +80,10 @@ def softmax(
         finished = align("finished", as_array("finished", finished), rows)
         if finished.dtype != np.bool_:
             raise TypeError(f"finished must be bool, got {finished.dtype}")
-    eos = Parameter("eos_id", as_int32, lambda i: (i >= 0) & (i < width), f"from 0 to {width - 1}")
+    eos = Option("eos_id", as_int32, lambda i: (i >= 0) & (i < width), f"from 0 to {width - 1}")
     operands = {
         "logits": logits,
-        "temperature": options.check_temperature(temperature, rows),
+        "temperature": options.TEMPERATURE.per_row(temperature, rows),
         "finished": finished,
         "eos_id": eos.per_row(eos_id, rows),
         **options.check_adjustments(logits, bias=bias, vocab_size=vocab_size),

@@ -4,9 +4,11 @@ from collections.abc import Sequence
 
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
-from jax.typing import ArrayLike
 
 from jaxdecode._core.checks import as_logits, static_int
+from jaxdecode._core.types import (
+    Logits,
+)
 from jaxdecode._ffi import Implementation, Kernel
 from jaxdecode._ops.sampling import ranking
 
@@ -25,7 +27,7 @@ _kernel = Kernel(
 )
 
 
-def top_k(x: ArrayLike, k: int, *, implementation: Implementation = None) -> tuple[Array, Array]:
+def top_k(x: Logits, k: int, *, implementation: Implementation = None) -> tuple[Array, Array]:
     """The `k` largest elements along the last axis, like `jax.lax.top_k` but with no full sort.
 
     The order is by value, descending, then by index. NaN comes first, and `-0.0` equals `0.0`.

@@ -1,0 +1,32 @@
+"""The types of the public signatures. The string in each gives its dtype and shape.
+
+`B` counts a batch's entries, `rows` their beams or samples, `V` the vocabulary, `L` a prompt's
+tokens and `T` the generated ones.
+"""
+
+from collections.abc import Sequence, Set
+from typing import Annotated, Any, TypeAlias
+
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+# A checked argument. It stays in NumPy if it came from the host, where its values can be read.
+AnyArray: TypeAlias = Array | np.ndarray
+# An array, or nested lists of numbers.
+Nested: TypeAlias = ArrayLike | Sequence["Nested | None"]
+# Python's types cannot describe the containers that JAX has been taught.
+PyTree: TypeAlias = Annotated[Any, "pytree of arrays"]
+
+Logits: TypeAlias = Annotated[Nested, "float32, bfloat16 or float16 [..., V]"]
+Bias: TypeAlias = Annotated[Nested, "float [V] or [..., V]"]
+Bitmask: TypeAlias = Annotated[Nested, "int32 or uint32 [..., ceil(V / 32)]"]
+Keys: TypeAlias = Annotated[ArrayLike, "PRNG key [] or [...]"]
+Numbers: TypeAlias = Annotated[Nested, "[] for all, or [...] with one each"]
+Flags: TypeAlias = Annotated[Nested, "bool [...]"]
+TokenIds: TypeAlias = Annotated[Nested, "int [...]"]
+Prompts: TypeAlias = Annotated[Nested, "int [B, L], negative on padding"]
+IdSets: TypeAlias = Annotated[
+    Nested | Set[int] | Sequence[Set[int] | None], "int [], [E] or [B, E], padded with -1"
+]
+Sequences: TypeAlias = Annotated[Nested, "int [S, L] or [B, S, L], padded with -1"]

@@ -1,0 +1,126 @@
+"""What a loop does to a model's state, given where each leaf has its batch axis."""
+
+import functools
+from collections.abc import Callable
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxdecode._core.axes import KVCache, LeafAxes, batch_axis, leaf_axes
+from jaxdecode._core.checks import as_int32, require
+from jaxdecode._core.options import Option
+from jaxdecode._core.placement import vary, varying_axes
+from jaxdecode._core.pytree import pytree, static
+from jaxdecode._core.types import AnyArray, Numbers, PyTree
+from jaxdecode._decoding.strategy import StrategyState
+from jaxdecode._ffi import Implementation
+from jaxdecode._ops.beams.reorder import reorder_beams
+from jaxdecode._ops.beams.tile import tile_beams
+
+CACHE_START = Option("cache_start", as_int32, lambda n: n >= 0, "zero or more")
+
+
+@pytree
+class Layout:
+    """`state_axes` and `cache_start`, checked against a state.
+
+    Attributes:
+        axes: One for each leaf. None if no row is ever tiled or moved: any layout then serves.
+    """
+
+    cache_start: AnyArray | None
+    axes: tuple[LeafAxes, ...] | None = static()
+
+    @classmethod
+    def of(
+        cls,
+        model_state: PyTree,
+        state_axes: PyTree,
+        cache_start: Numbers | None,
+        *,
+        batch_size: int,
+        moves: bool,
+        max_new_tokens: int,
+    ) -> Self:
+        start = CACHE_START.per_entry(cache_start)
+        CACHE_START.check_batch(start, batch_size)
+        # A declared cache is always checked, since JAX would clamp a write past its end.
+        if not moves and not any(isinstance(x, KVCache) for x in jax.tree.leaves(state_axes)):
+            return cls(None, None)
+        axes = tuple(leaf_axes(state_axes, model_state, "state_axes"))
+        for (path, leaf), axis in zip(jax.tree.leaves_with_path(model_state), axes, strict=True):
+            name, shape = f"model_state{jax.tree_util.keystr(path)}", np.shape(leaf)
+            if axis is not None and shape[batch_axis(axis)] != batch_size:
+                raise ValueError(
+                    f"state_axes puts the batch of {batch_size} on axis {batch_axis(axis)} of "
+                    f"{name}, which has shape {shape}. Give it its batch axis, or None if all rows "
+                    "share it"
+                )
+            if isinstance(axis, KVCache):
+                _check_room(name, shape[axis.time_axis], start, max_new_tokens)
+        return cls(start, axes) if moves else cls(None, None)
+
+    def _on_leaves(
+        self, function: Callable[..., list[Array]], tree: PyTree, **arguments: object
+    ) -> PyTree:
+        if self.axes is None:
+            return tree
+        leaves, structure = jax.tree.flatten(tree)
+        return jax.tree.unflatten(structure, function(leaves, axes=list(self.axes), **arguments))
+
+    def tile(self, model_state: PyTree, width: int, implementation: Implementation) -> PyTree:
+        """From one row an entry to `width`."""
+        return self._on_leaves(
+            tile_beams, model_state, num_beams=width, implementation=implementation
+        )
+
+    def ready_to_follow(self, model_state: PyTree, state: StrategyState) -> PyTree:
+        """Under `shard_map` a reorder makes a leaf vary, and a loop's carry must start out so."""
+        mesh_axes = varying_axes(state.parents)
+
+        def vary_rows(leaves: list[Array], axes: list[LeafAxes]) -> list[Array]:
+            pairs = zip(leaves, axes, strict=True)
+            return [x if axis is None else vary(x, mesh_axes) for x, axis in pairs]
+
+        return self._on_leaves(vary_rows, model_state)
+
+    def follow(
+        self, model_state: PyTree, state: StrategyState, implementation: Implementation
+    ) -> PyTree:
+        """Gives each row its parent's past."""
+        slots = {}
+        if self.cache_start is not None and any(isinstance(x, KVCache) for x in self.axes or ()):
+            first = jnp.broadcast_to(self.cache_start.reshape(-1, 1), state.parents.shape)
+            slots = {"start": first + state.reorder_start, "stop": first + (state.step - 1)}
+        reorder = functools.partial(reorder_beams, implementation=implementation, **slots)
+        return self._on_leaves(reorder, model_state, parents=state.parents)
+
+
+def _check_room(name: str, slots: int, start: AnyArray | None, max_new_tokens: int) -> None:
+    # The last token is never written.
+    last = slots - (max_new_tokens - 1)
+    require(
+        "cache_start",
+        np.zeros((), np.int32) if start is None else start,
+        lambda first: first <= last,
+        f"at most {last} for {max_new_tokens} new tokens in the {slots} slots of {name}",
+    )
+
+
+def checked_result(name: str, result: object, model_state: PyTree) -> tuple[PyTree, Array]:
+    """What the model's function `name` returned, if that fits the state that it was given."""
+    if not isinstance(result, tuple | list) or len(result) != 2:
+        raise TypeError(f"{name} must return (model_state, logits), got {result!r:.60}")
+    given, returned = (
+        (jax.tree.structure(tree), [np.shape(leaf) for leaf in jax.tree.leaves(tree)])
+        for tree in (model_state, result[0])
+    )
+    if given != returned:
+        raise TypeError(
+            f"{name} must return (model_state, logits), the state with the structure and shapes "
+            f"that it was given, {given!r:.300}, got {returned!r:.300}"
+        )
+    return result[0], jnp.asarray(result[1])
