@@ -1,8 +1,10 @@
 """Softmax with a decoder's options."""
 
+from collections.abc import Sequence
+
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, ShapeDtypeStruct
+from jax import Array, ShapeDtypeStruct, lax
 
 from jaxdecode._core.checks import align, as_array, as_int32, as_logits, static_flag
 from jaxdecode._core.options import Option
@@ -14,7 +16,21 @@ from jaxdecode._core.types import (
 )
 from jaxdecode._ffi import Implementation, Kernel
 from jaxdecode._ops.sampling import options
-from jaxdecode._ops.sampling.tempering import temper
+from jaxdecode._ops.sampling.tempering import Tempering, temper
+
+
+def _log_weight(row: Tempering, x: Array, log: int) -> Array:
+    log_weight = row.log_weight(x)
+    if not log:
+        return log_weight
+    # A temperature can bring back a difference that overflowed.
+    apart = row.scale(x) - row.scale(row.top[..., None])
+    return jnp.where(jnp.isinf(log_weight), apart, log_weight)
+
+
+def _normalised(log_weight: Array, log: int) -> Array:
+    total = jnp.exp(log_weight).sum(-1, keepdims=True)
+    return log_weight - jnp.log(total) if log else jnp.exp(log_weight) / total
 
 
 def _twin(
@@ -32,20 +48,34 @@ def _twin(
         valid = jnp.where(finished, (eos_id >= 0) & (eos_id < x.shape[-1]), valid)
         certain, token = certain | finished, jnp.where(finished, eos_id, token)
     one_hot = jnp.where(options.token_ids(x) == token[..., None], np.float32(0), -np.inf)
-    log_weight = row.log_weight(x)
-    if log:  # a temperature can bring back a difference that overflowed
-        apart = row.scale(x) - row.scale(row.top[..., None])
-        log_weight = jnp.where(jnp.isinf(log_weight), apart, log_weight)
-    log_weight = jnp.where((certain | ~valid)[..., None], one_hot, log_weight)
-    total = jnp.exp(log_weight).sum(-1, keepdims=True)
-    result = log_weight - jnp.log(total) if log else jnp.exp(log_weight) / total
-    return (jnp.where(valid[..., None], result, jnp.nan),)
+    log_weight = jnp.where((certain | ~valid)[..., None], one_hot, _log_weight(row, x, log))
+    return (jnp.where(valid[..., None], _normalised(log_weight, log), jnp.nan),)
+
+
+def _smooth(
+    results: Sequence[Array],
+    logits: Array,
+    temperature: Array,
+    finished: Array | None,
+    eos_id: Array | None,
+    log: int,
+    **adjustments: Array | None,
+) -> tuple[Array]:
+    """The twin's derivatives. Nothing masks the result, so a cotangent is summed where it lies."""
+    x = options.adjusted(logits, **adjustments)
+    fixed = lax.stop_gradient(x)
+    # A sum finds a NaN with none of the scratch that `any` takes on a CPU.
+    valid = ~jnp.isnan(jnp.abs(fixed).sum(-1))
+    row = temper(fixed.max(-1), temperature, valid=valid, greedy=finished is not None and finished)
+    x = jnp.where((row.valid & ~row.greedy)[..., None], x, 0)
+    return (_normalised(_log_weight(row, x, log), log),)
 
 
 _kernel = Kernel(
     "softmax",
     results=lambda logits, **_: [ShapeDtypeStruct(logits.shape, jnp.float32)],
     twin=_twin,
+    smooth=_smooth,
 )
 
 

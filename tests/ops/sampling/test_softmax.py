@@ -1,3 +1,4 @@
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -60,3 +61,29 @@ def test_logits_further_apart_than_the_largest_float(implementation):
     logits = np.float32([3e38, -3e38, -np.inf])
     got = jd.softmax(logits, temperature=4, log=True, implementation=implementation)
     np.testing.assert_allclose(got, [0, -1.5e38, -np.inf], rtol=1e-6)
+
+
+def test_the_gradient_of_the_logarithm_takes_no_more_scratch_than_plain_jax(implementation):
+    x = jax.ShapeDtypeStruct((256, 32000), np.float32)
+
+    def scratch(log_softmax):
+        gradient = jax.jit(jax.grad(lambda x, weights: (log_softmax(x) * weights).sum()))
+        return gradient.lower(x, x).compile().memory_analysis().temp_size_in_bytes
+
+    ours = scratch(lambda x: jd.softmax(x, log=True, implementation=implementation))
+    a_few_numbers_a_row = 8 * 4 * 256
+    assert ours <= scratch(jax.nn.log_softmax) + a_few_numbers_a_row
+
+
+@pytest.mark.parametrize("log", [False, True])
+def test_only_rows_that_are_drawn_from_have_a_gradient(implementation, log):
+    logits = np.float32([[0, 0, -INF], [1, 2, 3], [1, 2, 3], [0, INF, 1], [0, NAN, 0], [-INF] * 3])
+    options = {"finished": np.arange(6) == 2, "eos_id": 0, "implementation": implementation}
+
+    def first(logits, temperature):
+        return jd.softmax(logits, temperature=temperature, log=log, **options)[:, 0].sum()
+
+    got, by_temperature = jax.grad(first, (0, 1))(logits, jnp.float32([1, 0, 1, 1, 1, 1]))
+    slope = 0.5 if log else 0.25
+    np.testing.assert_allclose(got, [[slope, -slope, 0]] + [[0] * 3] * 5)
+    np.testing.assert_array_equal(by_temperature, np.zeros(6))
