@@ -103,11 +103,7 @@ class Model:
             The cache, and the logits `[B, V]` after each prompt's last token. They are NaN for a
             prompt with no token, or with an id outside the vocabulary.
         """
-        prompt = jnp.asarray(prompt)
-        if prompt.ndim != 2 or not prompt.size or not jnp.issubdtype(prompt.dtype, jnp.integer):
-            raise ValueError(
-                f"prompt must be token ids [B, L], not empty, got {prompt.dtype} {prompt.shape}"
-            )
+        prompt = _check_ids("prompt", prompt)
         length, limit = prompt.shape[1], self.config.max_positions
         if not 0 <= max_new_tokens <= limit - length:
             raise ValueError(
@@ -118,15 +114,40 @@ class Model:
 
     @functools.partial(jax.jit, static_argnums=2)
     def _prefill(self, prompt: Array, max_new_tokens: int) -> tuple[Cache, Array]:
+        cache, x = self._read_prompt(prompt, max_new_tokens)
+        last = jnp.where(prompt >= 0, jnp.arange(prompt.shape[1]), -1).max(axis=1)
+        return cache, self._logits(x[jnp.arange(len(x)), last], last[:, None] >= 0)
+
+    def _read_prompt(self, prompt: Array, max_new_tokens: int) -> tuple[Cache, Array]:
         (rows, length), config = prompt.shape, self.config
         real = prompt >= 0
         shape = (rows, config.num_kv_heads, length + max_new_tokens, config.head_size)
         empty = jnp.zeros(shape, self.dtype)
         mask = jnp.pad(real, [(0, 0), (0, max_new_tokens)], constant_values=True)
         cache = Cache([(empty, empty)] * config.num_layers, mask, length)
-        cache, x = self._forward(cache, prompt, real.cumsum(axis=1) - 1, 0)
-        last = jnp.where(real, jnp.arange(length), -1).max(axis=1)
-        return cache, self._logits(x[jnp.arange(rows), last], last[:, None] >= 0)
+        return self._forward(cache, prompt, real.cumsum(axis=1) - 1, 0)
+
+    def hidden(self, tokens: ArrayLike) -> Array:
+        """What the output layer reads after each of `tokens [B, L]`, as `[B, L, D]`.
+
+        Negative ids are padding, and what stands in their places means nothing.
+        """
+        tokens = _check_ids("tokens", tokens)
+        if tokens.shape[1] > self.config.max_positions:
+            raise ValueError(
+                f"tokens must fit in the model's {self.config.max_positions} positions, "
+                f"got shape {tokens.shape}"
+            )
+        return self._hidden(tokens)
+
+    @jax.jit
+    def _hidden(self, tokens: Array) -> Array:
+        return self._normed(self._read_prompt(tokens, 0)[1])
+
+    @property
+    def head(self) -> Array:
+        """The output layer, `[V, D]`: the logits are `hidden(tokens) @ head.T`."""
+        return self.weights["embedding" if self.config.tied_embeddings else "head"]["weight"]
 
     @property
     def step(self) -> Callable[[Cache, Array, Array | int], tuple[Cache, Array]]:
@@ -157,15 +178,23 @@ class Model:
                 layers.append(past)
         return dataclasses.replace(cache, layers=layers), x
 
+    def _normed(self, x: Array) -> Array:
+        return _ARCHITECTURES[self.config.model_type].norm(self.config, self.weights["norm"], x)
+
     def _logits(self, x: Array, valid: Array | bool) -> Array:
-        x = _ARCHITECTURES[self.config.model_type].norm(self.config, self.weights["norm"], x)
-        head = self.weights["embedding" if self.config.tied_embeddings else "head"]
         with self._precision():
-            return linear(head, jnp.where(valid, x, jnp.nan))
+            return linear({"weight": self.head}, jnp.where(valid, self._normed(x), jnp.nan))
 
     def _precision(self) -> AbstractContextManager[None]:
         """Left alone, a GPU multiplies float32 with 10 bits of mantissa."""
         return jax.default_matmul_precision("highest" if self.dtype == jnp.float32 else "default")
+
+
+def _check_ids(name: str, value: ArrayLike) -> Array:
+    ids = jnp.asarray(value)
+    if ids.ndim != 2 or not ids.size or not jnp.issubdtype(ids.dtype, jnp.integer):
+        raise ValueError(f"{name} must be token ids [B, L], not empty, got {ids.dtype} {ids.shape}")
+    return ids
 
 
 def _check_dtype(dtype: DTypeLike) -> jnp.dtype:

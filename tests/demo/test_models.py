@@ -88,6 +88,17 @@ def test_sharded_checkpoints_give_transformers_logits_with_either_padding(tmp_pa
         assert_logits_match(model, RECORDED[name]["rows"], atol=1e-4, side=side)
 
 
+@pytest.mark.parametrize("name", ["llama3", "sequential_neox"])
+def test_hidden_states_and_the_head_give_transformers_logits(tmp_path, name):
+    model, rows = tiny_model(tmp_path, name), RECORDED[name]["rows"]
+    hidden = model.hidden(padded([row["prompt"] + row["tokens"][:-1] for row in rows]))
+    for row, logits in zip(rows, np.asarray(hidden) @ np.asarray(model.head).T, strict=True):
+        expected = np.array(row["logits"])
+        np.testing.assert_allclose(logits[-len(expected) :, row["probes"]], expected, atol=1e-4)
+    with pytest.raises(ValueError, match="tokens must fit"):
+        model.hidden(np.zeros((1, model.config.max_positions + 1), np.int32))
+
+
 @pytest.mark.parametrize(
     ("name", "dtype"), [("llama3", "bfloat16"), ("sequential_neox", "float16")]
 )
