@@ -28,7 +28,7 @@ def tagged(tag):
 
 
 def closed(name):
-    members = {"properties": {name: STR}, "required": [name], "additionalProperties": False}
+    members = {"properties": {name: NULL}, "required": [name], "additionalProperties": False}
     return {"type": "object", **members}
 
 
@@ -65,7 +65,6 @@ SCHEMAS = [
     ({**INT, "anyOf": [{"maximum": -3}, {"minimum": 3}, STR]}, [-3, 3]),
     ({"oneOf": [INT, STR, {"const": None}]}, [1, "a", None]),
     ({"oneOf": [tagged(1), tagged(2)]}, [{"a": 1}, {"a": 2, "b": 1}]),
-    ({"oneOf": [closed("add"), closed("drop")]}, [{"add": "x"}, {"drop": "x"}]),
     ({"$defs": {"a/b": STR, "unused": {"not": {}}}, "$ref": "#/$defs/a~1b", "maxLength": 1}, ["a"]),
     ({"properties": {"not": NULL, "$ref": NULL}, "x-note": {"not": 1}}, [{"not": None}]),
     *(
@@ -77,6 +76,7 @@ SCHEMAS = [
             ("uuid", "123e4567-e89b-12d3-a456-426614174000"),
         ]
     ),
+    ({"oneOf": [closed("add"), closed("drop")]}, [{"add": None}, {"drop": None}]),
 ]
 
 
