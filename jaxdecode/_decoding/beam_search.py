@@ -14,10 +14,10 @@ from jaxdecode._core.options import Option
 from jaxdecode._core.placement import placed_like_rows
 from jaxdecode._core.pytree import pytree, replaced, static
 from jaxdecode._core.types import Flags, Keys, Logits, Numbers, Prompts, PyTree
+from jaxdecode._decoding.beams.trail import Trail
 from jaxdecode._decoding.results import FinishReason, Generation, is_running, reason_for
 from jaxdecode._decoding.rows import select_rows, take, take_rows, write_column
 from jaxdecode._decoding.strategy import Strategy
-from jaxdecode._decoding.trail import Trail
 from jaxdecode._ops.beams.candidates import MAX_BEAMS, BeamCandidates, beam_candidates
 from jaxdecode._ops.sampling.options import DIVERSITY_RATE, adjusted
 from jaxdecode._ops.sampling.penalties import apply_penalties
