@@ -1,6 +1,7 @@
 """The two strategies, and the loop that runs either."""
 
-from jaxdecode._decoding.beam_search import BeamSearch, BeamState
+from jaxdecode._decoding.beam_search import BeamSearch
+from jaxdecode._decoding.beams.state import BeamState
 from jaxdecode._decoding.generate import generate
 from jaxdecode._decoding.results import FinishReason, Generation
 from jaxdecode._decoding.sampler import Sampler

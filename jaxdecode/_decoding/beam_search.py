@@ -10,69 +10,21 @@ import numpy as np
 from jax import Array, lax
 
 from jaxdecode._core.checks import static_int
-from jaxdecode._core.options import Option
 from jaxdecode._core.placement import placed_like_rows
 from jaxdecode._core.pytree import pytree, replaced, static
 from jaxdecode._core.types import Flags, Keys, Logits, Numbers, Prompts, PyTree
+from jaxdecode._decoding.beams import ranking
+from jaxdecode._decoding.beams.state import BeamState
 from jaxdecode._decoding.beams.trail import Trail
 from jaxdecode._decoding.results import FinishReason, Generation, is_running, reason_for
 from jaxdecode._decoding.rows import select_rows, take, take_rows, write_column
+from jaxdecode._decoding.stopping import ends_with_any
 from jaxdecode._decoding.strategy import Strategy
 from jaxdecode._ops.beams.candidates import MAX_BEAMS, BeamCandidates, beam_candidates
 from jaxdecode._ops.sampling.options import DIVERSITY_RATE, adjusted
 from jaxdecode._ops.sampling.penalties import apply_penalties
 from jaxdecode._ops.sampling.softmax import softmax
 from jaxdecode._ops.sampling.top_k import MAX_K, top_k
-
-# Up to this many values, comparing all pairs fuses with its neighbours and beats a selection.
-_ALL_PAIRS = 128
-
-LENGTH_PENALTY = Option("length_penalty", holds=np.isfinite, expected="finite", default=1.0)
-LENGTH_OFFSET = Option(
-    "length_offset",
-    holds=lambda x: (x >= 0) & (x < np.inf),
-    expected="finite, and zero or more",
-    default=0.0,
-)
-
-
-@pytree
-class BeamState:
-    """A `BeamSearch` between two steps. Row `b * K + k` is beam `k` of entry `b`.
-
-    Attributes:
-        tokens: int32 `[rows]`, the model's next input. `pad_id` in a row with no live beam.
-        parents: int32 `[B, K]`, the beam that each one continues. Reorder the model's state by it
-            before the next model call.
-        reorder_start: int32 `[B, K]`, the first generated position at which the row's old tokens
-            differ from its parent's.
-        done: bool `[B]`.
-        step: int32 scalar, the number of steps taken.
-        scores: float32 `[B, K]`, the beams' summed log-probabilities. `-inf` where none is live.
-        generated: int32 `[rows, T]`, the tokens so far and then -1.
-        prompt: int32 `[rows, L]` padded with -1. Like `generated`, it is kept only for a processor
-            or a repetition penalty.
-    """
-
-    tokens: Array
-    parents: Array
-    reorder_start: Array
-    done: Array
-    step: Array
-    scores: Array
-    generated: Array | None
-    prompt: Array | None
-    depth: Array  # [B]: the number of tokens in each beam of the entry
-    shared: Array  # [B, K, K]: the number of leading tokens that two rows have in common
-    pool: Array  # [B, K]: the best finished scores, in order. The trail holds their tokens
-    trail: Trail
-    constraint: PyTree
-    logits_width: int = static()
-
-    @property
-    def lengths(self) -> Array:
-        """int32 `[rows]`, the number of tokens so far."""
-        return jnp.broadcast_to(self.depth[:, None], self.scores.shape).reshape(-1)
 
 
 @pytree(frozen=True, kw_only=True, eq=False)
@@ -97,6 +49,7 @@ class BeamSearch(Strategy[BeamState]):
             them. "never": the same, but scored at `max_new_tokens` if the penalty is positive.
         diversity_rate, bias, vocab_size, implementation: As for `beam_candidates`.
         repetition_penalty: As for `apply_penalties`, on log-probabilities.
+        stop_sequences: As for `Sampler`. A hypothesis that ends with one is finished.
         constraint: One of `jaxdecode.constraints`, or any pytree with their four methods.
         processor: `processor(logprobs[rows, V], state) -> logprobs`, with a `BeamState`. Its
             result is not normalised again.
@@ -104,8 +57,8 @@ class BeamSearch(Strategy[BeamState]):
 
     num_beams: int | Sequence[int] = static()
     num_return: int | None = static(default=None)
-    length_penalty: Numbers | None = LENGTH_PENALTY.field()
-    length_offset: Numbers | None = LENGTH_OFFSET.field()
+    length_penalty: Numbers | None = ranking.LENGTH_PENALTY.field()
+    length_offset: Numbers | None = ranking.LENGTH_OFFSET.field()
     early_stopping: bool | Literal["never"] = static(default=False)
     diversity_rate: Numbers | None = DIVERSITY_RATE.field()
 
@@ -187,16 +140,14 @@ class BeamSearch(Strategy[BeamState]):
     ) -> BeamState:
         width, rows = self.width, batch_size * self.width
         # A bad value in a traced option leaves its entry no beam to start from.
-        sound = jnp.isfinite(self._array("length_penalty")) & LENGTH_OFFSET.holds(
-            self._array("length_offset")
-        )
         beams = lax.broadcasted_iota(jnp.int32, (batch_size, width), 1)
-        scores = jnp.where((beams == 0) & sound.reshape(-1, 1), np.float32(0), -np.inf)
+        scores = jnp.where((beams == 0) & self._length_rule.valid, np.float32(0), -np.inf)
         complete = self._complete(constraint_state, rows).reshape(batch_size, width)[:, 0]
         reason = reason_for(eos=False, stop=complete, length=self.max_new_tokens == 0)
         history = (
             jnp.full((rows, self.max_new_tokens), -1, jnp.int32) if self._reads_tokens else None
         )
+        stops = self._array("stop_sequences")
         return BeamState(
             tokens=jnp.broadcast_to(self._per_row("pad_id", rows), rows),
             parents=beams,
@@ -212,6 +163,7 @@ class BeamSearch(Strategy[BeamState]):
             trail=Trail.start(scores, reason, self.max_new_tokens),
             constraint=constraint_state,
             logits_width=logits_width,
+            recent=None if stops is None else jnp.full((rows, stops.shape[-1]), -1, jnp.int32),
         )
 
     @jax.jit
@@ -226,12 +178,10 @@ class BeamSearch(Strategy[BeamState]):
         found = self._candidates(logits, processed, state)
         count = found.token.shape[1]
 
-        constraint_state = take_rows(state.constraint, found.parent, width)
-        if self.constraint is not None:
-            constraint_state = self.constraint.advance(constraint_state, found.token.reshape(-1))
+        constraint_state, recent, stopped = self._extended(state, found)
         reason = reason_for(
             eos=self._is_eos(found.token),
-            stop=self._complete(constraint_state, found.token.size).reshape(-1, count),
+            stop=stopped,
             length=depth[:, None] >= self.max_new_tokens,
         )
         rank = lax.broadcasted_iota(jnp.int32, found.token.shape, 1)
@@ -242,14 +192,15 @@ class BeamSearch(Strategy[BeamState]):
         ]
 
         beams = rank[:, :width]
-        chosen = self._first(real & is_running(reason))
+        chosen = ranking.first_set(real & is_running(reason), width, self.implementation)
         live = (chosen < count) & (beams < now)
         chosen = jnp.minimum(chosen, count - 1)
         scores = jnp.where(live, take(found.score, chosen), -np.inf)
         parents = jnp.where(live, take(found.parent, chosen), beams)
         tokens = jnp.where(live, take(found.token, chosen), self._array("pad_id").reshape(-1, 1))
 
-        pool = self._best(jnp.concatenate([state.pool, self._normalised(ended, depth[:, None])], 1))
+        pool = jnp.concatenate([state.pool, self._length_rule.rank(ended, depth[:, None])], 1)
+        pool = ranking.largest(pool, width, self.implementation)
         # A frozen entry writes past its depth, where nothing reads.
         trail = state.trail.write(
             depth,
@@ -267,6 +218,11 @@ class BeamSearch(Strategy[BeamState]):
         depth = jnp.where(moves, depth, state.depth)
         pairs = state.shared.reshape(-1, width * width)
         shared = take(pairs, parents[:, :, None] * width + parents[:, None, :])
+        constraint_state, recent = select_rows(
+            live.reshape(-1),
+            take_rows((constraint_state, recent), chosen, count),
+            (state.constraint, state.recent),
+        )
         return replaced(
             state,
             tokens=select_rows(awake, tokens, state.tokens.reshape(-1, width)).reshape(-1),
@@ -280,10 +236,22 @@ class BeamSearch(Strategy[BeamState]):
             shared=jnp.where(beams[:, :, None] == beams[:, None, :], depth[:, None, None], shared),
             pool=pool,
             trail=trail,
-            constraint=select_rows(
-                live.reshape(-1), take_rows(constraint_state, chosen, count), state.constraint
-            ),
+            constraint=constraint_state,
+            recent=recent,
         )
+
+    def _extended(self, state: BeamState, found: BeamCandidates) -> tuple[PyTree, PyTree, Array]:
+        """Each candidate's constraint state and last tokens, and whether either stops it."""
+        tokens = found.token.reshape(-1)
+        constraint, recent = take_rows((state.constraint, state.recent), found.parent, self.width)
+        if self.constraint is not None:
+            constraint = self.constraint.advance(constraint, tokens)
+        stopped = self._complete(constraint, len(tokens))
+        if recent is not None:
+            recent = jnp.concatenate([recent[:, 1:], tokens[:, None]], 1)
+            stops = self._per_row("stop_sequences", len(tokens))
+            stopped |= ends_with_any(stops, recent, jnp.full_like(tokens, recent.shape[1]))
+        return constraint, recent, stopped.reshape(found.token.shape)
 
     def _candidates(
         self, logits: Array, processed: Array | None, state: BeamState
@@ -326,41 +294,19 @@ class BeamSearch(Strategy[BeamState]):
             return self.num_beams
         return jnp.asarray(self.num_beams, jnp.int32).at[depth[:, None]].get(mode="clip")
 
-    def _first(self, mask: Array) -> Array:
-        """The indices `[B, K]` of the first K set places of `mask` `[B, C]`, then C."""
-        count = mask.shape[1]
-        if count > _ALL_PAIRS:
-            values, indices = top_k(
-                mask.astype(jnp.float32), self.width, implementation=self.implementation
-            )
-            return jnp.where(values > 0, indices, count)
-        seen = (mask[:, None, :] & np.tri(count, dtype=bool)[None]).sum(2, dtype=jnp.int32)
-        wanted = lax.broadcasted_iota(jnp.int32, (1, self.width, 1), 1)
-        return (seen[:, None, :] <= wanted).sum(2, dtype=jnp.int32)
-
-    def _best(self, values: Array) -> Array:
-        """The K largest of `values` `[B, n]`, in order."""
-        if values.shape[1] > _ALL_PAIRS:
-            return top_k(values, self.width, implementation=self.implementation)[0]
-        at_least = (values[:, None, :] >= values[:, :, None]).sum(2, dtype=jnp.int32)
-        wanted = lax.broadcasted_iota(jnp.int32, (1, self.width, 1), 1)
-        return jnp.where(at_least[:, None, :] > wanted, values[:, None, :], -np.inf).max(2)
-
-    def _normalised(self, sums: Array, lengths: Array) -> Array:
-        """The scores of `sums` `[B, n]`. An unused `-inf` stays so, whatever the options."""
-        offset = self._array("length_offset").reshape(-1, 1)
-        ratio = (offset + lengths.astype(jnp.float32)) / (offset + 1)
-        return jnp.where(
-            sums > -np.inf, sums / ratio ** self._array("length_penalty").reshape(-1, 1), -np.inf
-        )
+    @property
+    def _length_rule(self) -> ranking.LengthRule:
+        penalty, offset = self._array("length_penalty"), self._array("length_offset")
+        return ranking.LengthRule(penalty, offset, self.max_new_tokens)
 
     def _is_done(self, scores: Array, pool: Array, depth: Array) -> Array:
-        best, worst = scores.max(1), pool[:, -1]
+        best, worst, rule = scores.max(1), pool[:, -1], self._length_rule
         if self.early_stopping is True:
             return (best == -np.inf) | (worst > -np.inf)
+        horizon = depth[:, None]
         if self.early_stopping == "never":
-            depth = jnp.where(self._array("length_penalty") > 0, self.max_new_tokens, depth)
-        return ~(self._normalised(best[:, None], depth[:, None])[:, 0] > worst)
+            horizon = jnp.where(rule.penalty > 0, self.max_new_tokens, horizon)
+        return ~(rule.rank(best[:, None], horizon)[:, 0] > worst)
 
     @jax.jit
     @placed_like_rows
@@ -371,13 +317,14 @@ class BeamSearch(Strategy[BeamState]):
         level = lax.broadcasted_iota(jnp.int32, sums.shape, 1) // slots
         depth = state.depth[:, None]
         counts = jnp.where(is_running(reasons), (level == depth) & ~done[:, None], level <= depth)
-        scores, nodes = top_k(
-            self._normalised(jnp.where(counts, sums, -np.inf), jnp.maximum(level, 1)),
+        ranks, nodes = top_k(
+            self._length_rule.rank(jnp.where(counts, sums, -np.inf), jnp.maximum(level, 1)),
             self.num_return or self.width,
             implementation=self.implementation,
         )
-        real = scores > -np.inf
+        real = ranks > -np.inf
         lengths = jnp.where(real, nodes // slots, 0)
+        totals = jnp.where(real, take(sums, nodes), -np.inf)
         tokens, logprobs = state.trail.read(nodes)
         inside = lax.broadcasted_iota(jnp.int32, tokens.shape, 2) < lengths[:, :, None]
         return Generation(
@@ -385,6 +332,6 @@ class BeamSearch(Strategy[BeamState]):
             lengths=lengths,
             logprobs=jnp.where(inside, logprobs, 0),
             raw_logprobs=None,
-            scores=scores,
+            scores=self._length_rule.score(totals, jnp.maximum(lengths, 1)),
             finish_reason=jnp.where(real, take(reasons, nodes), np.int32(FinishReason.INVALID)),
         )

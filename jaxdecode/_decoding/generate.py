@@ -31,7 +31,7 @@ def generate(
     prompt: Prompts | None = None,
     prompt_mask: Flags | None = None,
     state_axes: PyTree = 0,
-    cache_start: Numbers | None = 0,
+    cache_start: Numbers | None = None,
     reorder_fn: Callable[[ModelState, Array], ModelState] | None = None,
     on_token: OnToken | None = None,
 ) -> Generation:
@@ -54,7 +54,8 @@ def generate(
         state_axes: Where each leaf of `model_state` has its batch axis, as `axes` in
             `reorder_beams`: a prefix tree of ints, None, `Tiled` and `KVCache`.
         cache_start: The slot of a `KVCache` leaf that takes the first generated token, one for the
-            batch or one for each entry. Step `t` must write slot `cache_start + t` alone.
+            batch or one for each entry. Step `t` must write slot `cache_start + t` alone. Without
+            it, beams reorder whole leaves, which is slower.
         reorder_fn: `reorder_fn(model_state, parents[B, K]) -> model_state` replaces the built-in
             reorder of beams.
         on_token: `on_token(step, tokens[rows], done[B])`, called on the host after each step.

@@ -1,6 +1,7 @@
 """What a loop does to a model's state, given where each leaf has its batch axis."""
 
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Self
 
@@ -92,7 +93,15 @@ class Layout:
     ) -> PyTree:
         """Gives each row its parent's past."""
         slots = {}
-        if self.cache_start is not None and any(isinstance(x, KVCache) for x in self.axes or ()):
+        caches = any(isinstance(axis, KVCache) for axis in self.axes or ())
+        if caches and self.cache_start is None:
+            # Only while a loop is traced, so once for each.
+            warnings.warn(
+                "Without cache_start, beam search reorders each KVCache leaf whole. Pass the slot "
+                "of the first generated token: moving only the slots that differ is faster.",
+                stacklevel=2,
+            )
+        elif caches and self.cache_start is not None:
             first = jnp.broadcast_to(self.cache_start.reshape(-1, 1), state.parents.shape)
             slots = {"start": first + state.reorder_start, "stop": first + (state.step - 1)}
         reorder = functools.partial(reorder_beams, implementation=implementation, **slots)

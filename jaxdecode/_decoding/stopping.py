@@ -3,10 +3,7 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxdecode._core.options import Ids
 from jaxdecode._decoding.rows import take
-
-STOP_SEQUENCES = Ids("stop_sequences", ndim=2)
 
 
 def ends_with_any(stops: Array | None, tokens: Array, lengths: Array) -> Array | bool:

@@ -12,7 +12,17 @@ from jaxdecode._core.checks import as_int32, as_logits, require, static_int
 from jaxdecode._core.options import Ids, Option, options_of
 from jaxdecode._core.placement import placed_like_rows
 from jaxdecode._core.pytree import static
-from jaxdecode._core.types import Bias, Flags, IdSets, Keys, Logits, Numbers, Prompts, PyTree
+from jaxdecode._core.types import (
+    Bias,
+    Flags,
+    IdSets,
+    Keys,
+    Logits,
+    Numbers,
+    Prompts,
+    PyTree,
+    Sequences,
+)
 from jaxdecode._decoding import arguments
 from jaxdecode._decoding.results import Generation
 from jaxdecode._ffi import Implementation, check_implementation
@@ -51,6 +61,7 @@ class Options:
     repetition_penalty: Numbers | None = REPETITION.field()
     bias: Bias | None = BIAS.field()
     vocab_size: Numbers | None = VOCAB_SIZE.field()
+    stop_sequences: Sequences | None = Ids("stop_sequences", ndim=2).field()
     constraint: Constraint | None = None
     processor: Callable[[Array, Any], Array] | None = None
     implementation: Implementation = static(default=None)

@@ -9,7 +9,7 @@ from compatibility import released_programs
 
 RELEASED = json.loads(Path(__file__).with_name("released.json").read_text())
 # Defaults that gave wrong results.
-CORRECTED = {}
+CORRECTED = {("jaxdecode.generate", "cache_start"): "None"}
 
 
 @pytest.mark.parametrize("name", RELEASED["results"])

@@ -312,3 +312,36 @@ def test_a_step_at_full_width_touches_no_whole_history():
 
     one_history = 1024 * 4096 * 4
     assert bytes_moved(4096) - bytes_moved(64) < one_history / 8
+
+
+def test_a_stop_sequence_ends_a_hypothesis(implementation):
+    stops = [[[5, 6], [7]], None, [[1, 2, 3], [9], [4, 4]], [[8], [10]]]
+    options = {"num_beams": 4, "max_new_tokens": T, "eos_id": [2], "length_penalty": 0.5}
+    out = run(jd.BeamSearch(stop_sequences=stops, implementation=implementation, **options))
+    assert (np.asarray(out.finish_reason) == STOP).sum() >= B
+    for entry, own in enumerate(stops):
+
+        def complete(tokens, own=own):
+            return any(tokens[-len(stop) :] == stop for stop in own or ())
+
+        check_entry(out, entry, complete=complete, **options)
+
+
+@pytest.mark.parametrize("eos_id", [[], [2, 7]])
+def test_scores_beyond_float32_keep_their_exact_order(eos_id, implementation):
+    options = {"num_beams": 2, "max_new_tokens": 8, "eos_id": eos_id}
+    penalties = [-60.0, 60.0, -300.0, 300.0]
+    out = run(jd.BeamSearch(length_penalty=penalties, implementation=implementation, **options))
+    for entry, penalty in enumerate(penalties):
+        prompt = [token for token in PROMPTS[entry] if token >= 0]
+        pool = reference.beam_search(
+            lambda tokens, prompt=prompt: MODEL.logits(prompt + tokens),
+            length_penalty=penalty,
+            **options,
+        )
+        for n, expected in enumerate(pool):
+            assert out.tokens[entry, n, : out.lengths[entry, n]].tolist() == expected.tokens
+            assert out.finish_reason[entry, n] == expected.reason
+            with np.errstate(over="ignore"):
+                score = np.float32(expected.score)
+            np.testing.assert_allclose(out.scores[entry, n], score, rtol=1e-4, atol=1e-37)

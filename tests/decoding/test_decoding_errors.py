@@ -67,6 +67,7 @@ def step_fn(state, tokens, step):
         (search, "num_return", 3, ValueError),
         (search, "early_stopping", "always", ValueError),
         (search, "length_penalty", np.nan, ValueError),
+        (search, "length_penalty", -1001, ValueError),
         (search, "length_offset", -1, ValueError),
         (search, "diversity_rate", [0, 0, 0], ValueError),
     ],

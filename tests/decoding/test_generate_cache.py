@@ -77,3 +77,21 @@ def test_the_compiled_loop_holds_no_second_copy_of_the_cache(strategy):
     # The cache itself is a result, so a copy of even one layer would show as a temporary.
     temporary, one_layer = loop_memory(strategy)
     assert temporary < one_layer / 4
+
+
+def test_without_cache_start_whole_leaves_move_and_it_warns_once(implementation):
+    prompts = np.array([[1, 2, 3], [11, 0, 5]])
+
+    def step_fn(cache, tokens, step):
+        cache = cache.at[:, 3 + step].set(tokens)
+        return cache, jnp.asarray(MODEL.table)[(cache * np.arange(3 + T)).sum(1) % NUM_STATES]
+
+    def run(**layout):
+        search = jd.BeamSearch(num_beams=K, max_new_tokens=T, implementation=implementation)
+        return jd.generate(search, step_fn, np.pad(prompts, ((0, 0), (0, T))), logits, **layout)
+
+    logits = MODEL.prefill(prompts)[1]
+    with pytest.warns(UserWarning, match="cache_start") as warned:
+        out, _ = run(state_axes=jd.KVCache(0, 1)), run(state_axes=jd.KVCache(0, 1))
+    assert len(warned) == 1
+    assert_same(out, run(state_axes=0))

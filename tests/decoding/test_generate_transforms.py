@@ -37,9 +37,8 @@ def step_fn(state, tokens, step):
 
 def run(strategy, state, logits, prompt, key, **arguments):
     axes = {"hash": 0, "cache": jd.KVCache(0, 1)}
-    return jd.generate(
-        strategy, step_fn, state, logits, prompt=prompt, key=key, state_axes=axes, **arguments
-    )
+    arguments = {"state_axes": axes, "cache_start": 0, **arguments}
+    return jd.generate(strategy, step_fn, state, logits, prompt=prompt, key=key, **arguments)
 
 
 @pytest.fixture(params=STRATEGIES)

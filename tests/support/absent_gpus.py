@@ -70,8 +70,8 @@ def generate():
 
         def run(inputs, strategy=strategy):
             cache, logits, key = inputs
-            axes = jd.KVCache(0, 1)
-            return jd.generate(strategy, step_fn, cache, logits, key=key, state_axes=axes)
+            layout = {"state_axes": jd.KVCache(0, 1), "cache_start": 0}
+            return jd.generate(strategy, step_fn, cache, logits, key=key, **layout)
 
         yield type(strategy).__name__, run, inputs, (P("rows"), P("rows"), P())
 

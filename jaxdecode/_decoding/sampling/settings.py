@@ -9,8 +9,7 @@ from jax.typing import DTypeLike
 from jaxdecode._core.checks import as_int32, static_int
 from jaxdecode._core.options import Ids, Option
 from jaxdecode._core.pytree import static
-from jaxdecode._core.types import IdSets, Numbers, Sequences
-from jaxdecode._decoding.stopping import STOP_SEQUENCES
+from jaxdecode._core.types import IdSets, Numbers
 from jaxdecode._decoding.strategy import Options
 from jaxdecode._ops.sampling.decay import DECAY, MINIMUM
 from jaxdecode._ops.sampling.options import MIN_P, TEMPERATURE, TOP_K, TOP_P
@@ -39,7 +38,6 @@ class Settings(Options):
     top_p_reset_id: IdSets | None = Ids("top_p_reset_id").field()
     presence_penalty: Numbers | None = PRESENCE.field()
     frequency_penalty: Numbers | None = FREQUENCY.field()
-    stop_sequences: Sequences | None = STOP_SEQUENCES.field()
     max_lengths: Numbers | None = _MAX_LENGTHS.field()
 
     def __post_init__(self) -> None:

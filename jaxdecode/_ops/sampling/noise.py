@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from jaxdecode._core.checks import as_array
 from jaxdecode._core.types import AnyArray
+from jaxdecode._ops.sampling.ranking import pad_last
 
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 
@@ -19,15 +20,25 @@ def key_words(key: Any) -> AnyArray:
     words = as_array("key", key)
     if jnp.issubdtype(words.dtype, jax.dtypes.prng_key):
         words = jax.random.key_data(words)
-    if words.dtype != np.uint32 or words.ndim == 0 or words.shape[-1] not in (2, 4):
+    elif words.dtype != np.uint32 or words.ndim == 0 or not _is_key_size(words.shape[-1]):
         raise TypeError(
             "key must come from jax.random.key or jax.random.PRNGKey, "
             f"got dtype {words.dtype} and shape {words.shape}"
         )
     if words.shape[-1] == 2:
         return words
-    # An rbg key is hashed down to a threefry key.
-    return jnp.stack(_threefry(*(jnp.asarray(words)[..., i] for i in range(4))), -1)
+    # A key of another size, such as rbg's, is hashed to a threefry key, two words at a time.
+    size = words.shape[-1]
+    padded = pad_last(jnp.asarray(words), max(size + size % 2, 4), 0)
+    key = padded[..., 0], padded[..., 1]
+    for i in range(2, padded.shape[-1], 2):
+        key = _threefry(key[0], key[1], padded[..., i], padded[..., i + 1])
+    return jnp.stack(key, -1)
+
+
+def _is_key_size(size: int) -> bool:
+    """Whether a raw key may have so many words: the usual ones, or the default generator's."""
+    return size in (2, 4) or (size,) == jax.eval_shape(jax.random.PRNGKey, 0).shape
 
 
 def row_counters(rows: tuple[int, ...], width: int) -> np.ndarray | None:

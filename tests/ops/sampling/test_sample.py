@@ -130,7 +130,8 @@ def test_huge_count_of_draws_equals_categorical(implementation, vocab, rows, bat
 
 
 @pytest.mark.parametrize(
-    ("kind", "mode"), [("threefry2x32", "low"), ("rbg", "low"), ("threefry2x32", "high")]
+    ("kind", "mode"),
+    [("threefry2x32", "low"), ("rbg", "low"), ("philox2x32", "low"), ("threefry2x32", "high")],
 )
 def test_chi_square(implementation, kind, mode):
     logits = np.random.default_rng(0).standard_normal(60).astype(np.float32)
