@@ -276,7 +276,7 @@ class BeamSearch(Strategy[BeamState]):
                 repetition=self._per_row("repetition_penalty", len(logits)),
                 implementation=self.implementation,
             )
-        bitmask = self._bitmask(state.constraint)
+        bitmask = self._bitmask(state.constraint, len(logits))
         return beam_candidates(
             by_entry(logits),
             scores,

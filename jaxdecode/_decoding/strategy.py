@@ -28,7 +28,7 @@ from jaxdecode._decoding.results import Generation
 from jaxdecode._ffi import Implementation, check_implementation
 from jaxdecode._ops.sampling.options import BIAS, VOCAB_SIZE, require_within
 from jaxdecode._ops.sampling.penalties import REPETITION
-from jaxdecode.constraints import Constraint
+from jaxdecode.constraints._protocol import Constraint, guarded_bitmask
 
 
 class StrategyState(Protocol):
@@ -137,8 +137,13 @@ class Options:
             return logits
         return checked_logits("processor's result", self.processor(logits, state), logits.shape)
 
-    def _bitmask(self, constraint_state: PyTree) -> Array | None:
-        return None if self.constraint is None else self.constraint.bitmask(constraint_state)
+    def _bitmask(self, constraint_state: PyTree, rows: int) -> Array | None:
+        if self.constraint is None:
+            return None
+        if (eos_id := self._per_row("eos_id", rows)) is None:
+            return self.constraint.bitmask(constraint_state)
+        eos_id = jnp.broadcast_to(eos_id, (rows, eos_id.shape[-1]))
+        return guarded_bitmask(self.constraint, constraint_state, eos_id)
 
     def _complete(self, constraint_state: PyTree, rows: int) -> Array:
         """bool `[rows]`: whether the constraint has ended the row."""

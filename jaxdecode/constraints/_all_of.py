@@ -2,22 +2,34 @@
 
 import functools
 import operator
-from typing import Any
+from collections.abc import Iterable
+from typing import Self
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from jaxdecode._core.pytree import pytree
-from jaxdecode._ops.sampling.options import as_bitmask
-from jaxdecode.constraints._protocol import Builtin, Constraint
+from jaxdecode._core.pytree import pytree, replaced
+from jaxdecode._core.types import AnyArray, Prompts, PyTree, TokenIds
+from jaxdecode.constraints._entries import has_entries, takes, with_entries
+from jaxdecode.constraints._protocol import (
+    Builtin,
+    Constraint,
+    Masks,
+    Native,
+    RowFlags,
+    guarded_bitmask,
+    may_stop,
+    require_constraint,
+    signed_bitmask,
+)
 
 
 @pytree
-class AllOf:
+class AllOf(Native):
     """Allows the tokens that all of `constraints` allow.
 
-    A row is done once one of them is, provided that no pattern, schema, grammar or choice among
-    the others is left half written.
+    A row is done once one of them is, provided that all the others may stop there: no pattern,
+    schema, grammar or choice is left half written.
     """
 
     constraints: tuple[Constraint, ...]
@@ -27,41 +39,89 @@ class AllOf:
             raise ValueError("AllOf needs at least one constraint, got none")
         self.constraints = ()
         for i, item in enumerate(constraints):
-            if not isinstance(item, Constraint) or isinstance(item, type):
-                raise TypeError(f"AllOf's argument {i} must be a constraint, got {item!r:.60}")
+            require_constraint(f"AllOf's argument {i}", item)
             self.constraints += item.constraints if isinstance(item, AllOf) else (item,)
 
     def init(
-        self, batch_size: int, width: int, logits_width: int, prompt: Any, max_new_tokens: int
-    ) -> tuple[Any, ...]:
+        self,
+        batch_size: int,
+        width: int,
+        logits_width: int,
+        prompt: Prompts | None,
+        max_new_tokens: int,
+    ) -> tuple[PyTree, ...]:
         """See `Constraint.init`."""
-        sizes = (batch_size, width, logits_width, prompt, max_new_tokens)
+        sizes: PyTree = (batch_size, width, logits_width, prompt, max_new_tokens)
         return tuple(constraint.init(*sizes) for constraint in self.constraints)
 
-    def _with(self, state: tuple[Any, ...]) -> list[tuple[Constraint, Any]]:
+    def _with(self, state: tuple[PyTree, ...]) -> list[tuple[PyTree, PyTree]]:
         return list(zip(self.constraints, state, strict=True))
 
-    def bitmask(self, state: tuple[Any, ...]) -> Array:
+    def bitmask(self, state: tuple[PyTree, ...]) -> Masks:
         """See `Constraint.bitmask`."""
-        masks = [as_bitmask(constraint.bitmask(own)) for constraint, own in self._with(state)]
-        words = min(mask.shape[-1] for mask in masks)  # Tokens beyond a short mask are banned.
-        signed = (lax.bitcast_convert_type(mask[..., :words], jnp.int32) for mask in masks)
-        return functools.reduce(operator.and_, signed)
+        return common_bitmask(part.bitmask(own) for part, own in self._with(state))
 
-    def advance(self, state: tuple[Any, ...], tokens: Array) -> tuple[Any, ...]:
+    def advance(self, state: tuple[PyTree, ...], tokens: TokenIds) -> tuple[PyTree, ...]:
         """See `Constraint.advance`."""
-        return tuple(constraint.advance(own, tokens) for constraint, own in self._with(state))
+        return tuple(part.advance(own, tokens) for part, own in self._with(state))
 
-    def done(self, state: tuple[Any, ...]) -> Array:
+    def done(self, state: tuple[PyTree, ...]) -> RowFlags:
         """See `Constraint.done`."""
         parts = self._with(state)
         ends = []
-        for i, (constraint, own) in enumerate(parts):
-            if isinstance(constraint, Builtin) and type(constraint)._done is Builtin._done:
+        for i, (part, own) in enumerate(parts):
+            if isinstance(part, Builtin) and type(part)._done is Builtin._done:
                 continue  # It is never done, and asking a Grammar would cost a callback.
-            others = parts[:i] + parts[i + 1 :]
-            agreed = (
-                other._run("_may_stop", its) for other, its in others if isinstance(other, Builtin)
-            )
-            ends.append(functools.reduce(operator.and_, agreed, constraint.done(own)))
+            agreed = (may_stop(other, its) for other, its in parts[:i] + parts[i + 1 :])
+            ends.append(functools.reduce(operator.and_, agreed, part.done(own)))
         return functools.reduce(operator.or_, ends) if ends else parts[0][0].done(parts[0][1])
+
+    def may_stop(self, state: tuple[PyTree, ...]) -> RowFlags:
+        """Whether all of them may stop here."""
+        parts = self._with(state)
+        agreed: PyTree = functools.reduce(operator.and_, (may_stop(*part) for part in parts))
+        return jnp.ones_like(self.done(state)) if agreed is True else agreed
+
+    def _guarded_bitmask(self, state: tuple[PyTree, ...], eos_id: Array) -> Masks:
+        return common_bitmask(guarded_bitmask(part, own, eos_id) for part, own in self._with(state))
+
+    @property
+    def _eos_ids(self) -> AnyArray | None:
+        sets = [part._eos_ids for part in self.constraints if isinstance(part, Native)]
+        known = [ids for ids in sets if ids is not None]
+        if len(known) < 2:
+            return known[0] if known else None
+        lead = jnp.broadcast_shapes(*(ids.shape[:-1] for ids in known))
+        return jnp.concatenate([jnp.broadcast_to(x, (*lead, x.shape[-1])) for x in known], -1)
+
+    @property
+    def _per_entry(self) -> bool:
+        return any(map(has_entries, self.constraints))
+
+    def _takes(self, other: object) -> bool:
+        return True
+
+    def _with_entries(self, slots: Array, other: Constraint | None) -> Self:
+        """Each part of `other` goes to a part of its kind. Those that get none are turned off."""
+        parts = self.constraints
+        given = () if other is None else AllOf(other).constraints
+        if len(given) == len(parts) and all(map(takes, parts, given)):
+            paired = dict(enumerate(given))
+        else:
+            paired = {}
+            for item in given:
+                free = [i for i, part in enumerate(parts) if i not in paired and takes(part, item)]
+                if not free:
+                    raise ValueError(
+                        f"the sampler's AllOf has no part for the request's {type(item).__name__}. "
+                        "Build it with one, which has a value for each entry"
+                    )
+                paired[max(free, key=lambda i: has_entries(parts[i]))] = item
+        new = (with_entries(part, slots, paired.get(i)) for i, part in enumerate(parts))
+        return replaced(self, constraints=tuple(new))
+
+
+def common_bitmask(masks: Iterable[Array]) -> Masks:
+    signed = list(map(signed_bitmask, masks))
+    words = min(mask.shape[-1] for mask in signed)  # Tokens beyond a short mask are banned.
+    return functools.reduce(operator.and_, (mask[..., :words] for mask in signed))

@@ -8,11 +8,10 @@ import numpy as np
 from jax import Array
 
 from jaxdecode._core.pytree import pytree, static
-from jaxdecode.constraints._arguments import blaming, per_entry
+from jaxdecode.constraints._arguments import blaming, per_entry, read_vocabulary
 from jaxdecode.constraints._bits import find
 from jaxdecode.constraints._compile.dfa import compile_bytes
 from jaxdecode.constraints._compile.token_tables import TokenTables, lift, unconstrained
-from jaxdecode.constraints._compile.vocabulary import read_vocabulary
 from jaxdecode.constraints._protocol import DEAD, ENDED, START, Builtin, State, lookup
 
 # The columns of `_states`. The last two belong to the state's automaton.

@@ -42,9 +42,3 @@ def any_of(tokens: Array, words: int) -> Array:
 
 def is_among(tokens: Array, ids: tuple[int, ...]) -> Array:
     return (tokens[..., None] == np.array(ids, np.int32)).any(-1)
-
-
-def pack(allowed: np.ndarray) -> np.ndarray:
-    """`pack_bitmask` for one row on the host."""
-    padded = np.pad(allowed, (0, -len(allowed) % 32))
-    return np.packbits(padded, bitorder="little").view("<i4")

@@ -9,10 +9,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxdecode._core.pytree import pytree, static
-from jaxdecode.constraints._arguments import blaming
+from jaxdecode.constraints._arguments import blaming, read_vocabulary
 from jaxdecode.constraints._bits import is_among
 from jaxdecode.constraints._compile.schema_reader import is_schema, load_schema
-from jaxdecode.constraints._compile.vocabulary import read_vocabulary
 from jaxdecode.constraints._host.matchers import Matchers
 from jaxdecode.constraints._protocol import Builtin, State
 from jaxdecode.constraints._sequences import push

@@ -1,16 +1,18 @@
 """No EOS before a minimum length."""
 
-from typing import Any
-
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from jaxdecode._core.checks import as_int32, as_padded_ids, require
+from jaxdecode._core.checks import as_int32, require
+from jaxdecode._core.options import Option
 from jaxdecode._core.pytree import pytree
-from jaxdecode._core.types import AnyArray
-from jaxdecode.constraints._arguments import per_entry
+from jaxdecode._core.types import AnyArray, IdSets, Numbers
+from jaxdecode.constraints._arguments import EOS_ID
 from jaxdecode.constraints._bits import any_of
 from jaxdecode.constraints._protocol import Builtin, State
+
+_COUNT = Option("n", as_int32, lambda n: n >= 0, "zero or more", default=0)
 
 
 @pytree
@@ -18,28 +20,26 @@ class MinNewTokens(Builtin):
     """Bans EOS until `n` tokens have been generated, as Transformers' `min_new_tokens` does.
 
     Args:
-      n: one count, or `[B]`. It may be traced, as may `eos_id`.
-      eos_id: one id, a set of ids, or a set for each entry: lists, or `[B, E]` padded with -1.
+      n: one count, or one for each entry. It may be traced, as may `eos_id`.
+      eos_id: one id, a set of ids, or a set for each entry, as for a strategy.
     """
 
-    n: AnyArray
-    eos_id: AnyArray
+    n: AnyArray = _COUNT.field()
+    eos_id: AnyArray = EOS_ID.field()
 
-    def __init__(self, n: Any, eos_id: Any) -> None:
-        self.n = as_int32("n", n)
-        require("n", self.n, lambda n: n >= 0, "zero or more")
-        ids = as_padded_ids("eos_id", eos_id)
-        if ids.ndim > 2:
-            raise ValueError(f"eos_id must have shape [], [E] or [B, E], got {ids.shape}")
-        lowest = -1 if ids.ndim == 2 else 0
-        require("eos_id", ids, lambda ids: ids >= lowest, f"{lowest} or more")
-        self.eos_id = ids if ids.ndim else ids.reshape(1)
+    def __init__(self, n: Numbers | None, eos_id: IdSets | None) -> None:
+        self.n = _COUNT.per_entry(n)
+        ids = EOS_ID.per_entry(eos_id)
+        self.eos_id = np.full(1, -1, np.int32) if ids is None else ids
+
+    @property
+    def _eos_ids(self) -> AnyArray:
+        return self.eos_id
 
     def _start(self, prompt: Array, logits_width: int, max_new_tokens: int) -> Array:
         """The count still to come, then the EOS ids: one leaf, so one gather as beams move."""
         require("eos_id", self.eos_id, lambda ids: ids < logits_width, f"below {logits_width}")
-        remaining = per_entry("n", self.n, len(prompt))[:, None]
-        return jnp.concatenate([remaining, per_entry("eos_id", self.eos_id, len(prompt), 1)], 1)
+        return jnp.column_stack([self._for_entries(name, len(prompt)) for name in ("n", "eos_id")])
 
     def _bitmask(self, state: State) -> Array:
         return ~any_of(jnp.where(state.rows[:, :1] > 0, state.rows[:, 1:], -1), state.words)

@@ -1,44 +1,138 @@
 """The protocol that the strategies use, and what the built-in constraints share."""
 
-from typing import Any, Protocol, runtime_checkable
+from typing import Annotated, Any, Protocol, Self, TypeAlias, runtime_checkable
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxdecode._core.checks import as_int32, as_prompt_ids, static_int
+from jaxdecode._core.options import options_of
 from jaxdecode._core.placement import run_sharded, spec_of
-from jaxdecode._core.pytree import pytree, static
-from jaxdecode._core.types import AnyArray
+from jaxdecode._core.pytree import pytree, replaced, static
+from jaxdecode._core.types import AnyArray, Prompts, PyTree, TokenIds
+from jaxdecode._ops.sampling.options import as_bitmask
+from jaxdecode.constraints._arguments import per_entry
+from jaxdecode.constraints._bits import any_of
+from jaxdecode.constraints._compile.trie import DEAD as DEAD
+from jaxdecode.constraints._compile.trie import ENDED as ENDED
+from jaxdecode.constraints._compile.trie import START as START
+from jaxdecode.constraints._entries import put_entries, require_same
 
-# The first states of an automaton or a trie: after a forbidden token, after EOS, and at first.
-DEAD, ENDED, START = 0, 1, 2
+Masks: TypeAlias = Annotated[Array, "int32 [rows, ceil(V / 32)]"]
+RowFlags: TypeAlias = Annotated[Array, "bool [rows]"]
 
 
 @runtime_checkable
 class Constraint(Protocol):
     """Decides which tokens may come next.
 
-    A constraint and its state are pytrees. Every leaf of the state leads with the rows, so that a
-    strategy can freeze a row, or move it with its beam.
+    A constraint and its state are pytrees. Every leaf of the state leads with the rows, and the
+    methods get any selection of the rows that `init` made, in any number and order.
+
+    A fifth method is optional: `may_stop(state)` gives bool `[rows]`, whether the text may end
+    here. Without it, the text may end anywhere.
     """
 
     def init(
-        self, batch_size: int, width: int, logits_width: int, prompt: Any, max_new_tokens: int
-    ) -> Any:
+        self,
+        batch_size: int,
+        width: int,
+        logits_width: int,
+        prompt: Annotated[Array, "int32 [B, L]"] | None,
+        max_new_tokens: int,
+    ) -> PyTree:
         """The state of `batch_size * width` rows; row `b * width + k` belongs to entry `b`.
 
-        `prompt` is int32 `[batch_size, L]` with -1 for padding on either side, or None.
+        `prompt` has -1 for padding on either side.
         """
 
-    def bitmask(self, state: Any) -> Array:
-        """int32 `[rows, ceil(logits_width / 32)]`, with a bit set for each allowed token."""
+    def bitmask(self, state: PyTree) -> Masks:
+        """A bit is set for each allowed token."""
 
-    def advance(self, state: Any, tokens: Array) -> Any:
-        """The state after `tokens [rows]`. A dead row may get padding or a forbidden token."""
+    def advance(self, state: PyTree, tokens: Annotated[Array, "int32 [rows]"]) -> PyTree:
+        """The state after `tokens`, which may be padding or forbidden."""
 
-    def done(self, state: Any) -> Array:
-        """bool `[rows]`: complete, with no EOS to come."""
+    def done(self, state: PyTree) -> RowFlags:
+        """Whether the text is complete, with no EOS to come."""
+
+
+def require_constraint(name: str, value: object) -> None:
+    if not isinstance(value, Constraint) or isinstance(value, type):
+        raise TypeError(f"{name} must be a constraint, got {value!r:.60}")
+
+
+def may_stop(constraint: Constraint, state: PyTree) -> Array | bool:
+    """`constraint.may_stop`, or its default."""
+    return constraint.may_stop(state) if hasattr(constraint, "may_stop") else True
+
+
+def signed_bitmask(mask: Array) -> Masks:
+    """What a constraint's `bitmask` gave, as int32."""
+    return lax.bitcast_convert_type(as_bitmask(mask), jnp.int32)
+
+
+def guarded_bitmask(constraint: Constraint, state: PyTree, eos_id: Array) -> Masks:
+    """The constraint's masks, less those of a strategy's EOS ids that would cut the text short.
+
+    To the constraint such an id may be ordinary text. It stays allowed if the text is whole before
+    it or with it, as when a choice ends in EOS. `eos_id` is `[rows, E]`, padded with -1.
+    """
+    if not hasattr(constraint, "may_stop"):
+        return constraint.bitmask(state)
+    if isinstance(constraint, Native):
+        return constraint._guarded_bitmask(state, eos_id)
+    return _looking_ahead(constraint, state, eos_id)
+
+
+def _looking_ahead(constraint: Constraint, state: PyTree, eos_id: Array) -> Masks:
+    mask = signed_bitmask(constraint.bitmask(state))
+
+    def is_whole(tokens: Array) -> Array | bool:
+        return may_stop(constraint, state) | may_stop(constraint, constraint.advance(state, tokens))
+
+    return mask & ~any_of(jnp.where(jax.vmap(is_whole, 1, 1)(eos_id), -1, eos_id), mask.shape[1])
+
+
+class Native:
+    """What the strategies ask of this package's constraints, beyond the protocol."""
+
+    def _guarded_bitmask(self: Any, state: PyTree, eos_id: Array) -> Masks:
+        """See `guarded_bitmask`."""
+        return _looking_ahead(self, state, eos_id)
+
+    @property
+    def _eos_ids(self) -> AnyArray | None:
+        """The EOS ids that it knows, as `[E]` or `[B, E]`."""
+        eos = getattr(self, "_eos", ())
+        return np.array(eos, np.int32) if eos else None
+
+    @property
+    def _per_entry(self) -> bool:
+        """Whether it has a value for each entry."""
+        options = options_of(self).items()
+        return any(option.has_entries(getattr(self, name)) for name, option in options)
+
+    def _takes(self, other: object) -> bool:
+        """Whether `other` is of a kind that can stand in its entries."""
+        return isinstance(other, type(self))
+
+    def _with_entries(self, slots: Array, other: Any) -> Self:
+        """See `with_entries`, which has checked the kind of `other`."""
+        fields = {}
+        for name, option in options_of(self).items():
+            own, new = getattr(self, name), getattr(other, name, None)
+            label = f"{type(self).__name__}'s {name}"
+            if option.has_entries(own):
+                fields[name] = put_entries(label, own, slots, new, option.blank or 0)
+            elif other is not None:
+                require_same(label, own, new)
+        return replaced(self, **fields)
+
+    def _for_entries(self, name: str, batch_size: int) -> Array:
+        """An option's value for each entry."""
+        return per_entry(name, getattr(self, name), batch_size, options_of(self)[name].ndim)
 
 
 @pytree
@@ -49,11 +143,21 @@ class State:
     words: int = static()
 
 
-class Builtin:
+class Builtin(Native):
     """The protocol's checks and placement, around a subclass's methods on plain arrays."""
 
+    def __init_subclass__(cls) -> None:
+        # A user's subclass is a pytree of its parent's fields. Ours are declared with `pytree`.
+        if not cls.__module__.startswith(f"{__package__}."):
+            jax.tree_util.register_pytree_with_keys_class(cls)
+
     def init(
-        self, batch_size: int, width: int, logits_width: int, prompt: Any, max_new_tokens: int
+        self,
+        batch_size: int,
+        width: int,
+        logits_width: int,
+        prompt: Prompts | None,
+        max_new_tokens: int,
     ) -> State:
         """See `Constraint.init`."""
         batch_size = static_int("batch_size", batch_size, 0)
@@ -61,24 +165,33 @@ class Builtin:
         logits_width = static_int("logits_width", logits_width, 1)
         max_new_tokens = static_int("max_new_tokens", max_new_tokens, 0)
         prompt = np.zeros((batch_size, 0), np.int32) if prompt is None else prompt
-        prompt = jnp.asarray(as_prompt_ids(prompt, batch_size))
-        entries = self._start(prompt, logits_width, max_new_tokens)
+        ids = jnp.asarray(as_prompt_ids(prompt, batch_size))
+        entries = self._start(ids, logits_width, max_new_tokens)
         return State(_tile(entries, width), -(-logits_width // 32))
 
-    def bitmask(self, state: State) -> Array:
+    def bitmask(self, state: State) -> Masks:
         """See `Constraint.bitmask`."""
         return self._run("_bitmask", state)
 
-    def advance(self, state: State, tokens: Any) -> State:
+    def advance(self, state: State, tokens: TokenIds) -> State:
         """See `Constraint.advance`."""
-        tokens, rows = as_int32("tokens", tokens), len(state.rows)
-        if tokens.shape != (rows,):
-            raise ValueError(f"tokens must have shape [{rows}], one a row, got {tokens.shape}")
-        return State(self._run("_advance", state, tokens), state.words)
+        ids, rows = as_int32("tokens", tokens), len(state.rows)
+        if ids.shape != (rows,):
+            raise ValueError(f"tokens must have shape [{rows}], one a row, got {ids.shape}")
+        return State(self._run("_advance", state, ids), state.words)
 
-    def done(self, state: State) -> Array:
+    def done(self, state: State) -> RowFlags:
         """See `Constraint.done`."""
         return self._run("_done", state)
+
+    def may_stop(self, state: State) -> RowFlags:
+        """Whether the text may end here."""
+        return self._run("_may_stop", state)
+
+    def _guarded_bitmask(self, state: State, eos_id: Array) -> Masks:
+        if type(self)._may_stop is Builtin._may_stop and type(self).may_stop is Builtin.may_stop:
+            return self.bitmask(state)
+        return super()._guarded_bitmask(state, eos_id)
 
     def _run(self, method: str, state: State, *tokens: AnyArray) -> Array:
         """Calls a method as one program, whose result is sharded as the rows are."""
@@ -100,7 +213,6 @@ class Builtin:
         return jnp.zeros(len(state.rows), bool)
 
     def _may_stop(self, state: State) -> Array:
-        """Whether another constraint may end the row here."""
         return jnp.ones(len(state.rows), bool)
 
     def _check_width(self, largest_id: int, logits_width: int) -> None:
@@ -111,7 +223,7 @@ class Builtin:
             )
 
 
-def _call(constraint: Builtin, *args: Any, method: str) -> list[Array]:
+def _call(constraint: Builtin, *args: PyTree, method: str) -> list[Array]:
     return [getattr(constraint, method)(*args)]
 
 
@@ -120,6 +232,6 @@ def _tile(x: Array, width: int) -> Array:
     return wide.reshape(len(x) * width, *x.shape[1:])
 
 
-def lookup(table: Array, *index: Array | np.int32) -> Array:
+def lookup(table: AnyArray, *index: Array | np.int32) -> Array:
     """`table[index]` as a bare gather: an index out of range reads the nearest item."""
     return jnp.asarray(table).at[index].get(mode="clip", wrap_negative_indices=False)

@@ -1,6 +1,7 @@
 """Token sequences: those given as arguments, and the recent ones that a state keeps."""
 
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -9,8 +10,22 @@ import numpy as np
 from jax import Array
 
 from jaxdecode._core.checks import as_int32, require
+from jaxdecode._core.options import Ids
+from jaxdecode._core.types import AnyArray
 
+SEQUENCES = Ids("sequences", ndim=2)
 _FORM = "sequences must be lists of token ids, or an array [S, L] padded on the right with -1"
+
+
+def is_listed(sequences: object) -> bool:
+    """Whether `sequences` holds a set of sequences, or None, for each batch entry."""
+    if not isinstance(sequences, list | tuple):
+        return getattr(sequences, "ndim", None) == 3
+    if any(item is None for item in sequences):
+        return True
+    rows = (item for item in sequences if isinstance(item, Sequence) or np.ndim(item))
+    first = next((row[0] for row in rows if len(row)), 0)
+    return isinstance(first, list | tuple | range) or np.ndim(first) > 0
 
 
 def read_sequences(sequences: Any) -> tuple[np.ndarray, np.ndarray]:
@@ -48,8 +63,14 @@ def read_sequences(sequences: Any) -> tuple[np.ndarray, np.ndarray]:
 def last_tokens(prompt: Array, size: int) -> Array:
     """`[B, size]`: the end of each prompt, with all padding (-1) moved to the left."""
     padded = jnp.pad(jnp.maximum(prompt, -1), ((0, 0), (size, 0)), constant_values=-1)
-    _, packed = jax.lax.sort((padded >= 0, padded), num_keys=1, is_stable=True)
-    return packed[:, prompt.shape[1] :]
+    return jnp.asarray(padded_left(padded))[:, prompt.shape[1] :]
+
+
+def padded_left(ids: AnyArray) -> AnyArray:
+    """`ids [..., L]` with all padding moved to the start of the last axis."""
+    if isinstance(ids, np.ndarray):  # It stays on the host, where `init` can check it.
+        return np.take_along_axis(ids, np.argsort(ids >= 0, kind="stable"), -1)
+    return jax.lax.sort((ids >= 0, ids), num_keys=1, is_stable=True)[1]
 
 
 def push(history: Array, tokens: Array) -> Array:

@@ -107,7 +107,9 @@ def test_a_wide_beam_ranks_every_choice(implementation):
         (([[1.5]],), TypeError, "sequences must hold integers"),
         (([1, 2],), TypeError, "sequences must be lists of token ids"),
         ((["yes", "no"],), TypeError, "sequences must be lists of token ids"),
-        ((np.zeros((2, 2, 2), int),), TypeError, "sequences must be lists of token ids"),
+        ((np.zeros((2, 2, 2, 2), int),), TypeError, "sequences must be lists of token ids"),
+        (([[[1]], [[1], [1, 2]]],), ValueError, r"sequences\[1\]: eos_id must be given"),
+        (([[1]], [[2], [3]]), ValueError, "eos_id must be the same for all entries"),
     ],
 )
 def test_bad_arguments_are_named(arguments, error, message):

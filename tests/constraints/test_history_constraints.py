@@ -68,6 +68,11 @@ def test_banned_sequences(sequences):
     ("n", "eos_id", "banned"),
     [
         (2, 31, [[{31}, {31}, set(), set()]] * 2),
+        (np.array([2]), [31, -1], [[{31}, {31}, set(), set()]] * 2),
+        (np.array([1, 0], np.uint8), [[4]], [[{4}, *[set()] * 3], [set()] * 4]),
+        ([None, 1], [4, 5], [[set()] * 4, [{4, 5}, *[set()] * 3]]),
+        (1, [4, None], [[{4}, *[set()] * 3], [set()] * 4]),
+        (3, None, [[set()] * 4] * 2),
         ([0, 3], {1, 69}, [[set()] * 4, [{1, 69}] * 3 + [set()]]),
         *(
             (1, each, [[{1}, *[set()] * 3], [{2, 3}, *[set()] * 3]])
@@ -148,8 +153,9 @@ def test_only_eos_and_eos_banned_is_invalid(text_constraint, implementation):
         (lambda: BannedSequences([[1], []]), ValueError, "sequence 1 is"),
         (lambda: BannedSequences([[1, 70]]), ValueError, "sequences must be below 70, got 70"),
         (lambda: MinNewTokens(-1, 0), ValueError, "n must be zero or more"),
-        (lambda: MinNewTokens(1, None), TypeError, "eos_id must be a number"),
-        (lambda: MinNewTokens(1, -1), ValueError, "eos_id must be 0 or more"),
+        (lambda: NoRepeatNgram([2, -1]), ValueError, "n must be zero or more"),
+        (lambda: MinNewTokens(1, "</s>"), TypeError, "eos_id must be a number"),
+        (lambda: MinNewTokens(1, -2), ValueError, "eos_id must be token ids, or -1"),
         (lambda: MinNewTokens(1, 70), ValueError, "eos_id must be below 70"),
         (lambda: MinNewTokens([1, 2, 3], 0), ValueError, "n must be shared or have one item"),
         (lambda: AllOf(), ValueError, "at least one constraint"),

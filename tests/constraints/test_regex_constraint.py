@@ -133,6 +133,7 @@ def test_eos_is_given_or_inferred():
     for source, eos_id, eos in [
         (wrapped, None, {1}),
         (wrapped, 2, {2}),
+        (wrapped, [[2, -1]], {2}),
         (tokenizer, [2, 4], {2, 4}),
     ]:
         allowed, _ = masks_along(Regex("[ab]", source, eos_id=eos_id), [[3]], 5)
@@ -201,7 +202,7 @@ def test_bad_arguments_are_named(monkeypatch):
     wordpiece = {"type": "WordPiece", "prefix": "##", "cleanup": True}
     with pytest.raises(ValueError, match="SentencePiece decoder, got WordPiece"):
         Regex("a", build_tokenizer(["a"], wordpiece))
-    for eos_id in (-1, FALLBACK_SIZE, [], [[1]]):
+    for eos_id in (-1, FALLBACK_SIZE, [], [[1], [2]]):
         with pytest.raises(ValueError, match="eos_id must be"):
             Regex("a", tokenizer, eos_id=eos_id)
     constraint = Regex("a", tokenizer)

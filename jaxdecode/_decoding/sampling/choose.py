@@ -55,7 +55,7 @@ def choose(
         top_p=option("top_p") if state.top_p is None else state.top_p,
         min_p=option("min_p"),
         bias=option("bias"),
-        bitmask=settings._bitmask(state.constraint),
+        bitmask=settings._bitmask(state.constraint, len(adjusted)),
         vocab_size=option("vocab_size"),
         implementation=settings.implementation,
     )

@@ -10,10 +10,9 @@ import itertools
 
 import numpy as np
 
-from jaxdecode.constraints._bits import pack
 from jaxdecode.constraints._compile.dfa import ByteAutomaton, too_large
-from jaxdecode.constraints._compile.vocabulary import Vocabulary
-from jaxdecode.constraints._protocol import DEAD, ENDED, START
+from jaxdecode.constraints._compile.trie import DEAD, ENDED, START
+from jaxdecode.constraints._compile.vocabulary import Vocabulary, pack
 
 MAX_TRANSITIONS = 50_000_000
 MAX_MASK_BYTES = 2**30

@@ -10,8 +10,8 @@ import dataclasses
 
 import numpy as np
 
-from jaxdecode.constraints._protocol import ENDED, START
-
+# The first states of a trie or an automaton: after a forbidden token, after EOS, and at first.
+DEAD, ENDED, START = 0, 1, 2
 DIGIT_BITS = 5
 
 

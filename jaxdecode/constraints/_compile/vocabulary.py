@@ -2,12 +2,13 @@
 
 import dataclasses
 import functools
+import hashlib
 import json
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
-from jaxdecode.constraints._arguments import eos_ids
+import numpy as np
 
 _EOS_NAMES = (
     "</s>",
@@ -26,6 +27,15 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(0x100 + i): byte for i, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))
 }
 
+# Whisper's. They are not marked special, but its decoder leaves them out of the text.
+_TIMESTAMP = re.compile(r"<\|\d+\.\d+\|>")
+
+
+class Backend(Protocol):
+    """A `tokenizers.Tokenizer`."""
+
+    def to_str(self) -> str: ...
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Vocabulary:
@@ -35,7 +45,8 @@ class Vocabulary:
     # SentencePiece decoders drop the space that opens a text, so its first token reads differently.
     first_pieces: list[bytes | None]
     eos: tuple[int, ...]
-    special: dict[int, str]
+    special: dict[int, str]  # The names of the tokens that are no text.
+    digest: bytes  # Of the tokenizer, and so the same in every process.
 
     @functools.cached_property
     def largest_id(self) -> int:
@@ -43,45 +54,95 @@ class Vocabulary:
         return max(*self.eos, *(i for i, piece in enumerate(self.pieces) if piece is not None), 0)
 
 
-def read_vocabulary(tokenizer: Any, eos_id: Any) -> Vocabulary:
-    backend = getattr(tokenizer, "backend_tokenizer", tokenizer)
-    if not hasattr(backend, "to_str"):
-        raise TypeError(
-            "tokenizer must be a tokenizers.Tokenizer or a Transformers tokenizer backed by one, "
-            f"got {type(tokenizer).__module__}.{type(tokenizer).__name__}"
-        )
-    if eos_id is None:
-        eos_id = getattr(tokenizer, "eos_token_id", None)
-    return _parse(backend.to_str(), None if eos_id is None else eos_ids(eos_id))
+def pack(allowed: np.ndarray) -> np.ndarray:
+    """`pack_bitmask` for one row on the host."""
+    padded = np.pad(allowed, (0, -len(allowed) % 32))
+    return np.packbits(padded, bitorder="little").view("<i4")
 
 
 @functools.lru_cache(maxsize=4)
-def _parse(text: str, eos: tuple[int, ...] | None) -> Vocabulary:
-    spec = json.loads(text)
+def with_eos(vocabulary: Vocabulary, eos: tuple[int, ...] | None) -> Vocabulary:
+    """`vocabulary` with sorted EOS ids. None stands for the special tokens with a usual name."""
+    eos = eos or tuple(sorted(i for i, name in vocabulary.special.items() if name in _EOS_NAMES))
+    if not eos:
+        raise ValueError("eos_id must be given: the tokenizer has no known end-of-text token")
+    pieces, first_pieces = list(vocabulary.pieces), list(vocabulary.first_pieces)
+    if eos[-1] >= len(pieces):
+        raise ValueError(
+            f"eos_id must be below the tokenizer's {len(pieces)} tokens, got {eos[-1]}"
+        )
+    special = dict(vocabulary.special)
+    for i in eos:
+        if piece := pieces[i]:
+            special[i] = piece.decode(errors="replace")
+        pieces[i] = first_pieces[i] = None
+    return Vocabulary(pieces, first_pieces, eos, special, vocabulary.digest)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Source:
+    """A tokenizer, compared by what it holds at present: tokens can be added to one."""
+
+    text: str
+    backend: Backend = dataclasses.field(compare=False)
+
+
+def vocabulary_of(backend: Backend) -> Vocabulary:
+    """A tokenizer's vocabulary, with no EOS yet."""
+    return _parse(_Source(backend.to_str(), backend))
+
+
+@functools.lru_cache(maxsize=4)
+def _parse(source: _Source) -> Vocabulary:
+    spec = json.loads(source.text)
     model, added = spec["model"], spec.get("added_tokens") or []
     if isinstance(model["vocab"], dict):
         names = {i: name for name, i in model["vocab"].items()}
     else:
         names = {i: name for i, (name, _) in enumerate(model["vocab"])}
     names |= {token["id"]: token["content"] for token in added}
-    special = {token["id"]: token["content"] for token in added if token["special"]}
-
-    eos = eos or tuple(sorted(i for i in special if names[i] in _EOS_NAMES))
-    if not eos:
-        raise ValueError("eos_id must be given: the tokenizer has no known end-of-text token")
     size = max(names) + 1
-    if eos[-1] >= size:
-        raise ValueError(f"eos_id must be below the tokenizer's {size} tokens, got {eos[-1]}")
-    for i in (*special, *eos, model.get("unk_id")):
-        names.pop(i, None)
-    names = {i: name for i, name in names.items() if name and name != model.get("unk_token")}
+
+    hidden = {token["id"] for token in added if token["special"]}
+    if any(token["content"] == "<|notimestamps|>" for token in added):
+        hidden |= {token["id"] for token in added if _TIMESTAMP.fullmatch(token["content"])}
+    unknown = model.get("unk_id"), model.get("unk_token")
+    special = {
+        i: name for i, name in names.items() if i in hidden or i in unknown or name in unknown
+    }
+    names = {i: name for i, name in names.items() if name and i not in special}
 
     spell = _speller(spec.get("decoder"))
     pieces, first_pieces = (
         [spell(names[i], first) if i in names else None for i in range(size)]
         for first in (False, True)
     )
-    return Vocabulary(pieces, first_pieces, eos, special)
+    if ids := [token["id"] for token in added if token["id"] in names]:
+        _respell(source.backend, ids, pieces, first_pieces)
+    digest = hashlib.blake2b(source.text.encode(), digest_size=16).digest()
+    return Vocabulary(pieces, first_pieces, (), special, digest)
+
+
+def _respell(
+    backend: Backend, ids: list[int], pieces: list[bytes | None], first_pieces: list[bytes | None]
+) -> None:
+    """Asks the library for the text of added tokens.
+
+    Whether those pass through the normalizer and the decoder depends on its version.
+    """
+    # From tokenizers 1.0 on, decoding belongs to a compiled form.
+    codec: Any = backend.compile() if hasattr(backend, "compile") else backend
+    word = next(([i] for i, piece in enumerate(pieces) if piece and piece.isalnum()), [])
+    for before, spelled in (([], first_pieces), (word, pieces)):
+        skipped = len(codec.decode(before))
+        for i in ids:
+            text = codec.decode([*before, i])[skipped:]
+            # Bytes that are no whole character come back as U+FFFD, and stay as they were read.
+            if "\ufffd" not in text:
+                spelled[i] = text.encode()
+    for i in ids:
+        if not pieces[i]:  # The normalizer left nothing of it, so it could repeat without end.
+            pieces[i] = first_pieces[i] = None
 
 
 def _steps(decoder: dict[str, Any] | None) -> list[dict[str, Any]]:

@@ -14,8 +14,7 @@ from typing import Any
 import numpy as np
 
 from jaxdecode.constraints._arguments import import_extra
-from jaxdecode.constraints._bits import pack
-from jaxdecode.constraints._compile.vocabulary import Vocabulary
+from jaxdecode.constraints._compile.vocabulary import Vocabulary, pack
 
 # A compiled loop gives no sign that it has ended, so matchers are freed once they lie unused.
 IDLE_SECONDS = 2.0

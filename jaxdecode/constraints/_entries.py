@@ -1,0 +1,88 @@
+"""Replacing single entries of a constraint, as `Sampler.admit` does."""
+
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxdecode._core.checks import pad_to
+from jaxdecode._core.types import AnyArray, PyTree
+
+_C = TypeVar("_C")
+
+
+def has_entries(constraint: object) -> bool:
+    """Whether it has a value for each entry. A user's own constraint counts as shared."""
+    return getattr(constraint, "_per_entry", False)
+
+
+def takes(constraint: PyTree, other: object) -> bool:
+    """Whether `other` is of a kind that can stand in `constraint`'s entries."""
+    if hasattr(constraint, "_takes"):
+        return constraint._takes(other)
+    return type(other) is type(constraint)
+
+
+def with_entries(constraint: _C, slots: Array, other: object) -> _C:
+    """`constraint` with its entries `slots [M]` replaced by those of `other`, or turned off.
+
+    No shape or static field changes, and what all entries share stays.
+    """
+    own: PyTree = constraint
+    if other is not None and not takes(own, other):
+        raise ValueError(
+            f"constraint must be of the kind that the sampler was built with, "
+            f"{type(own).__name__}, got {type(other).__name__}"
+        )
+    if has_entries(own):
+        return own._with_entries(slots, other)
+    if other is not None:
+        require_same(type(own).__name__, own, other)
+    return constraint
+
+
+def require_same(name: str, shared: PyTree, given: PyTree) -> None:
+    """Raises if `given` would change a part that all entries share. Traced values are not read."""
+    (ours, structure), (theirs, given_structure) = map(jax.tree.flatten, (shared, given))
+    if structure != given_structure or not all(map(_may_be_equal, ours, theirs)):  # type: ignore[operator]
+        raise ValueError(
+            f"the sampler's {name} is shared by all entries, so a request cannot change it. "
+            "Build the sampler with one for each entry"
+        )
+
+
+def _may_be_equal(a: AnyArray, b: AnyArray) -> bool:
+    if isinstance(a, jax.core.Tracer) or isinstance(b, jax.core.Tracer):
+        return jnp.shape(a) == jnp.shape(b)
+    return a is b or np.array_equal(a, b)
+
+
+def put_entries(
+    name: str, table: AnyArray, slots: Array, new: AnyArray | None, blank: float
+) -> Array:
+    """`table [B, ...]` with the entries `slots` set to `new`: `[M, ...]`, or one for all M.
+
+    Each is padded with `blank`, and None is all blank. A slot out of range is skipped.
+    """
+    room = table.shape[1:]
+    new = np.full(room, blank, table.dtype) if new is None else new
+    new = new if new.ndim == table.ndim else new[None]
+    if len(new) not in (1, len(slots)):
+        raise ValueError(
+            f"{name} must hold one value for all requests or one for each of the {len(slots)}, "
+            f"got {len(new)}"
+        )
+    if any(size > limit for size, limit in zip(new.shape[1:], room, strict=True)):
+        raise ValueError(
+            f"{name} needs room for shape {new.shape[1:]} in an entry, and has {room}. "
+            "Build the sampler with an entry at least that large"
+        )
+    if len(table) == 1:
+        # A list of one serves a batch of any size, so every slot reads this entry.
+        if len(new) > 1:
+            raise ValueError(f"{name} has one entry. Build the sampler with one for each slot")
+        slots = jnp.minimum(slots, 0)
+    new = jnp.broadcast_to(pad_to(new, (len(new), *room), blank), (len(slots), *room))
+    return jnp.asarray(table).at[slots].set(new, mode="drop", wrap_negative_indices=False)

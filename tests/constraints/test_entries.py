@@ -1,0 +1,119 @@
+"""A value for each entry: it acts as it would alone, and `with_entries` replaces just that one."""
+
+import jax
+import numpy as np
+import pytest
+from support.constraints import masks_along
+
+from jaxdecode.constraints import AllOf, BannedSequences, Choices, MinNewTokens, NoRepeatNgram
+from jaxdecode.constraints._entries import with_entries
+
+WIDTH = 1100
+PATHS = [[3, 4, 3, 4, 3], [3, 1090, 2], [4, 4, 4, 3, 2]]
+PROMPT = np.array([[-1, 3], [4, 3], [-1, -1]], np.int32)
+# How to build each kind from its argument, and three values of that.
+KINDS = {
+    "MinNewTokens": (lambda n: MinNewTokens(n, 2), [1, 4, 2]),
+    "NoRepeatNgram": (NoRepeatNgram, [3, 1, 2]),
+    "BannedSequences": (BannedSequences, [[[3, 4, 3], [7]], [[3, 5]], [[4, 4]]]),
+    "Choices": (lambda s: Choices(s, 2), [[[3, 4], [3, 5], [9]], [[3, 1090], [3]], [[4, 4, 4, 3]]]),
+}
+
+
+@pytest.fixture(params=KINDS)
+def kind(request):
+    return KINDS[request.param]
+
+
+def assert_acts_as(constraint, build, values):
+    allowed, done = masks_along(constraint, PATHS, WIDTH, PROMPT)
+    for row, value in enumerate(values):
+        alone = NoRepeatNgram(99) if value is None else build(value)
+        expected = masks_along(alone, PATHS, WIDTH, PROMPT)
+        np.testing.assert_array_equal(allowed[row], expected[0][row])
+        np.testing.assert_array_equal(done[row], expected[1][row])
+
+
+@pytest.mark.slow
+def test_each_entry_acts_as_it_would_alone(kind):
+    build, (a, b, c) = kind
+    assert not build(a)._per_entry
+    for values in ([a, b, c], [c, None, a]):
+        assert build(values)._per_entry
+        assert_acts_as(build(values), build, values)
+    assert_acts_as(build([b]), build, [b] * 3)
+
+
+@pytest.mark.slow
+def test_entries_are_replaced(kind):
+    build, (a, b, c) = kind
+    constraint = build([a, b, c])
+    for slots, other, values in [
+        ([2, 0], build([b, c]), [c, b, b]),
+        ([1, 2], build(a), [a, a, a]),
+        ([-1, 1], build([c, None]), [a, None, c]),
+        ([0, 3], None, [None, b, c]),
+    ]:
+        new = jax.jit(with_entries)(constraint, np.array(slots, np.int32), other)
+        assert jax.tree.all(
+            jax.tree.map(lambda x, y: jax.typeof(x) == jax.typeof(y), new, constraint)
+        )
+        assert_acts_as(new, build, values)
+
+
+def test_states_outlive_a_replacement_and_any_gather(kind):
+    build, (a, b, c) = kind
+
+    @jax.jit
+    def masks(constraint, other):
+        state = constraint.advance(constraint.init(3, 1, WIDTH, PROMPT, 6), np.array([3, 3, 4]))
+        rows = np.array([2, 0, 2, 2, 0])
+        new = with_entries(constraint, np.array([1], np.int32), other)
+        return constraint.bitmask(state)[rows], new.bitmask(jax.tree.map(lambda x: x[rows], state))
+
+    np.testing.assert_array_equal(*masks(build([a, b, c]), build(c)))
+
+
+def test_all_of_pairs_its_parts_by_kind():
+    def build(n, sizes):
+        return AllOf(MinNewTokens(n, 2), BannedSequences([[7]]), NoRepeatNgram(sizes))
+
+    constraint, slots = build([1, 2], [3, 4]), np.array([1], np.int32)
+    for other, expected in [
+        (None, build([1, 0], [3, 0])),
+        (NoRepeatNgram(2), build([1, 0], [3, 2])),
+        (AllOf(NoRepeatNgram(2), MinNewTokens(5, 2)), build([1, 5], [3, 2])),
+        (build(6, 1), build([1, 6], [3, 1])),
+    ]:
+        jax.tree.map(
+            np.testing.assert_array_equal, with_entries(constraint, slots, other), expected
+        )
+
+
+@pytest.mark.parametrize(
+    ("own", "other", "message"),
+    [
+        (lambda: NoRepeatNgram([2, 2]), lambda: NoRepeatNgram(9), "room for n up to 8"),
+        (lambda: NoRepeatNgram([2, 2]), lambda: NoRepeatNgram([1] * 3), "each of the 2, got 3"),
+        (lambda: NoRepeatNgram([2]), lambda: NoRepeatNgram([1, 2]), "has one entry"),
+        (lambda: NoRepeatNgram(2), lambda: NoRepeatNgram(3), "shared by all entries"),
+        (lambda: NoRepeatNgram([2, 2]), lambda: MinNewTokens(1, 2), "kind .* NoRepeatNgram"),
+        (lambda: MinNewTokens([1, 1], 2), lambda: MinNewTokens(1, 3), "eos_id is shared"),
+        (lambda: BannedSequences([[[1]], None]), lambda: BannedSequences([[1, 2]]), "room for"),
+        (lambda: Choices([None, None]), lambda: Choices([range(2000)]), "room for"),
+        (lambda: Choices([None, None], 2), lambda: Choices([[1]]), "the sampler's eos_id"),
+        (lambda: AllOf(NoRepeatNgram([2, 2])), lambda: Choices([[1]]), "no part for .* Choices"),
+    ],
+)
+def test_what_does_not_fit_is_named(own, other, message):
+    with pytest.raises(ValueError, match=message):
+        with_entries(own(), np.array([0, 1], np.int32), other())
+
+
+def test_a_users_subclass_is_a_pytree():
+    class NotSeven(BannedSequences):
+        def __init__(self):
+            super().__init__([[7]])
+
+    allowed, _ = masks_along(NotSeven(), [[1]], 10)
+    assert np.flatnonzero(~allowed[0, 0]).tolist() == [7]
