@@ -1,17 +1,29 @@
-"""Runs each test against both implementations, and skips the CUDA half without a GPU."""
+"""The settings that every test runs under, and the fixture that gives both implementations."""
 
+import gc
 import os
 import shutil
-
-# Parallel workers share one card.
-os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
-jax.config.update("jax_num_cpu_devices", 4)
 pytest.register_assert_rewrite("support")
+pytest_plugins = ["pytester", "support.skips"]
+
+# Parallel workers share one card.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+jax.config.update("jax_num_cpu_devices", 4)
+
+# On a CPU the tests spend most of their time compiling, and these flags cut that by up to three
+# quarters. To compile as users do, set XLA_FLAGS to an empty string.
+if not shutil.which("nvidia-smi"):
+    flags = ["--xla_backend_optimization_level=0", "--xla_cpu_parallel_codegen_split_count=1"]
+    if jax.__version_info__ < (0, 11):
+        flags.append("--xla_cpu_use_fusion_emitters=false")
+    os.environ.setdefault("XLA_FLAGS", " ".join(flags))
+# Tracing makes many small objects, and each full collection walks all of JAX's caches.
+gc.set_threshold(50_000)
 
 # An example that meets a new shape waits for the compiler.
 settings.register_profile(
@@ -26,12 +38,6 @@ settings.register_profile(
 settings.register_profile(
     "long", settings.get_profile("quick"), max_examples=1500, derandomize=False, print_blob=True
 )
-
-
-def pytest_runtest_setup(item):
-    # On a GPU with no extension these tests run, and fail.
-    if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
-        pytest.skip("needs an NVIDIA GPU")
 
 
 @pytest.fixture(params=["xla", pytest.param("cuda", marks=pytest.mark.gpu)])

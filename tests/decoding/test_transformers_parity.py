@@ -31,9 +31,7 @@ def groups():
 
 @functools.lru_cache(maxsize=1)
 def pretrained(name):
-    hub = pytest.importorskip("huggingface_hub")
-    if hub.is_offline_mode() and not hub.try_to_load_from_cache(name, "config.json"):
-        pytest.skip(f"{name} is not in the offline cache")
+    pytest.importorskip("huggingface_hub")
     return Model.load(name)
 
 

@@ -1,24 +1,18 @@
 """What XLA makes of the CUDA path on four GPUs. It needs JAX's CUDA plugin, but no GPU."""
 
 import importlib.util
-import os
 
 import pytest
 from support import fresh_process
+from support.extension_process import built
 
-from jaxdecode._ffi import extension
-
+pytestmark = built
 each_axis_type = pytest.mark.parametrize("axis_type", ["auto", "explicit"])
 
 
 def compiled(scenario, axis_type):
-    problem = extension.problem()
     if not any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13)):
-        problem = "needs jax-cuda13-plugin and jax-cuda13-pjrt"
-    if problem:
-        (pytest.fail if os.environ.get("JAXDECODE_REQUIRE_TOPOLOGY") == "1" else pytest.skip)(
-            problem
-        )
+        pytest.skip("needs JAX's CUDA plugin")
     return fresh_process.run(
         "absent_gpus", scenario, axis_type, JAX_SKIP_CUDA_CONSTRAINTS_CHECK="1"
     )

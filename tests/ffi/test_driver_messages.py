@@ -10,7 +10,10 @@ from support.extension_process import built, pretend_card, report_after, run
 
 from jaxdecode._ffi import extension
 
-pytestmark = [built, pytest.mark.skipif(jax.default_backend() == "gpu", reason="has a real driver")]
+pytestmark = [
+    built,
+    pytest.mark.skipif(jax.default_backend() == "gpu", reason="needs a machine with no GPU"),
+]
 
 
 def compile_library(source, library):
@@ -45,7 +48,7 @@ def built_card():
 
 def test_the_report_says_that_there_is_no_driver():
     if extension.module.driver_version():
-        pytest.skip("has a real driver")
+        pytest.skip("needs a machine with no GPU")
     report = report_after()
     assert report["toolkit"].startswith(f"CUDA {built_major()}.")
     assert (report["driver"], report["implementation"]) == ("none", "xla")
