@@ -1,10 +1,11 @@
 """Generates text with a Hugging Face model, in one compiled loop."""
 
 import argparse
+import contextlib
 import signal
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -27,9 +28,23 @@ _ENDINGS = {
 }
 
 
+def _refuse(message: str) -> NoReturn:
+    print("error:", *message.split(), file=sys.stderr)
+    sys.exit(2)
+
+
+@contextlib.contextmanager
+def _mistakes(*kinds: type[Exception]) -> Iterator[None]:
+    """Exceptions of these kinds are the user's mistakes here, and get one line."""
+    try:
+        yield
+    except kinds as error:
+        _refuse(str(error))
+
+
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"error: {' '.join(message.split())}\n")
+        _refuse(message)
 
 
 def _parser() -> _Parser:
@@ -82,7 +97,7 @@ def _strategy_options(args: argparse.Namespace) -> dict[str, Any]:
     return {"num_beams": args.beams, "num_return": 1} | shared | search
 
 
-def _constraint(args: argparse.Namespace, tokenizer: Tokenizer) -> Any:
+def _constraint(args: argparse.Namespace, tokenizer: Tokenizer) -> jd.constraints.Constraint | None:
     if args.regex is not None:
         return jd.constraints.Regex(args.regex, tokenizer.backend, eos_id=tokenizer.eos_id)
     if args.json_schema is not None:
@@ -114,7 +129,7 @@ class _Printer:
 
 def _timed_generate(
     model: Model,
-    strategy: Any,
+    strategy: jd.Sampler | jd.BeamSearch,
     prompt: np.ndarray,
     key: Array,
     on_token: Callable[..., None] | None,
@@ -143,20 +158,40 @@ def _timed_generate(
     return result, time.perf_counter() - start
 
 
-def _run(args: argparse.Namespace) -> None:
+def _prepare(
+    args: argparse.Namespace,
+) -> tuple[Model, Tokenizer, jd.Sampler | jd.BeamSearch, np.ndarray]:
+    """Loads and checks all that the user named, without running the model."""
     options = _strategy_options(args)
-    key = jax.random.key(args.seed % 2**32)
+    # Any operation says why the implementation cannot run.
+    jd.softmax(np.zeros(1, np.float32), implementation=args.implementation)
     tokenizer = Tokenizer.load(args.model)
     prompt = tokenizer.encode(args.prompt, chat=not args.no_chat)
-    constraint = _constraint(args, tokenizer)
+    with _mistakes(TypeError):
+        constraint = _constraint(args, tokenizer)
     model = Model.load(args.model, dtype=args.dtype)
-    strategy = (jd.Sampler if args.beams is None else jd.BeamSearch)(
-        eos_id=tokenizer.eos_id,
-        vocab_size=min(tokenizer.vocab_size, model.config.vocab_size),
-        constraint=constraint,
-        **options,
+    with _mistakes(TypeError):
+        strategy = (jd.Sampler if args.beams is None else jd.BeamSearch)(
+            eos_id=tokenizer.eos_id,
+            vocab_size=min(tokenizer.vocab_size, model.config.vocab_size),
+            constraint=constraint,
+            **options,
+        )
+    model.config.check_room(prompt.shape[1], args.max_new_tokens)
+    jax.eval_shape(
+        lambda: strategy.init(1, model.config.vocab_size, key=jax.random.key(0), prompt=prompt)
     )
+    return model, tokenizer, strategy, prompt
 
+
+def main(argv: Sequence[str] | None = None) -> None:
+    """Runs the command line. The text goes to standard output, all else to standard error."""
+    args = _parser().parse_args(argv)
+    with _mistakes(ValueError, OSError, ImportError, RuntimeError):
+        model, tokenizer, strategy, prompt = _prepare(args)
+
+    # From here on an exception is a bug, and keeps its traceback.
+    key = jax.random.key(args.seed % 2**32)
     printer = _Printer(tokenizer)
     # Which beam wins is known only at the end.
     on_token = printer.on_token if args.beams is None else None
@@ -164,22 +199,13 @@ def _run(args: argparse.Namespace) -> None:
     length, reason = result.lengths.item(), jd.FinishReason(result.finish_reason.item())
     printer.finish(np.ravel(result.tokens)[:length])
     if reason not in _ENDINGS:
-        raise ValueError("no token could follow: the logits are NaN, or the constraint allows none")
+        _refuse("no token could follow: the logits are NaN, or the constraint allows none")
     print(
         f"[{length} tokens, {_ENDINGS[reason]}; {length / seconds:.1f} tokens/s; "
         f"implementation: {args.implementation or jd.default_implementation()} "
         f"on {jax.devices()[0].device_kind}]",
         file=sys.stderr,
     )
-
-
-def main(argv: Sequence[str] | None = None) -> None:
-    """Runs the command line. The text goes to standard output, all else to standard error."""
-    parser = _parser()
-    try:
-        _run(parser.parse_args(argv))
-    except (ValueError, TypeError, OSError, ImportError, RuntimeError) as error:
-        parser.error(str(error))
 
 
 if __name__ == "__main__":

@@ -12,6 +12,10 @@ import numpy as np
 Source = str | os.PathLike[str]
 
 
+class _Absent(FileNotFoundError):
+    """The checkpoint is known to have no such file."""
+
+
 def require(module: str) -> ModuleType:
     """Imports a package of the `demo` extra."""
     try:
@@ -24,27 +28,37 @@ def require(module: str) -> ModuleType:
 
 def find(source: Source, filename: str) -> Path | None:
     """The file's path, downloaded if need be, or None if the checkpoint has no such file."""
+    try:
+        return fetch(source, filename)
+    except _Absent:
+        return None
+
+
+def fetch(source: Source, filename: str) -> Path:
+    """The path of a file that must be there."""
     if os.path.isdir(source):
-        path = Path(source, filename)
-        return path if path.is_file() else None
+        if (path := Path(source, filename)).is_file():
+            return path
+        raise _Absent(f"found no {filename} in the folder {source}")
     hub, errors = require("huggingface_hub"), require("huggingface_hub.errors")
     try:
         return Path(hub.hf_hub_download(os.fspath(source), filename))
-    except errors.EntryNotFoundError:
-        return None
+    except errors.LocalEntryNotFoundError as error:
+        # The Hub gave no answer. Offline, the cache is all there is, as if it were a folder.
+        # Otherwise the file is absent only if the cache remembers that the Hub once said so.
+        if hub.constants.HF_HUB_OFFLINE or hub.try_to_load_from_cache(os.fspath(source), filename):
+            raise _Absent(f"found no {filename} in the local cache for {source}") from error
+        raise FileNotFoundError(
+            f"Hugging Face did not say whether {source} has {filename}: {error.__cause__}. "
+            "Try again, or set HF_HUB_OFFLINE=1 to use only the files in the local cache"
+        ) from error
+    except errors.EntryNotFoundError as error:
+        raise _Absent(f"found no {filename} on Hugging Face for {source}") from error
     except (errors.HFValidationError, errors.HfHubHTTPError) as error:
         reason = str(error).strip().splitlines()[0]
         raise FileNotFoundError(
             f"{source} is neither a folder nor a model that Hugging Face serves: {reason}"
         ) from error
-
-
-def fetch(source: Source, filename: str) -> Path:
-    """The path of a file that must be there."""
-    if path := find(source, filename):
-        return path
-    where = "the folder" if os.path.isdir(source) else "the local cache or on Hugging Face for"
-    raise FileNotFoundError(f"found no {filename} in {where} {source}")
 
 
 def read_json(path: Path | None) -> dict[str, Any]:
@@ -76,6 +90,12 @@ class Tensors:
             except safetensors.SafetensorError as error:
                 raise ValueError(f"{path} is not a whole safetensors file: {error}") from error
             self._files |= dict.fromkeys(file.keys(), file)
+
+    def differ(self, first: str, second: str) -> bool:
+        """Whether both tensors are stored, and are not equal."""
+        if first not in self._files or second not in self._files:
+            return False
+        return not np.array_equal(*(self._files[name].get_tensor(name) for name in (first, second)))
 
     def read(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
         if name not in self._files:

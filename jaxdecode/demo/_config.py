@@ -1,27 +1,45 @@
 """Reads a model's `config.json`, as Transformers 4 or 5 spells it."""
 
 import dataclasses
+import math
+import numbers
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+_SIZES = (
+    *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"),
+    *("num_attention_heads", "num_key_value_heads", "head_dim", "max_position_embeddings"),
+)
+_SWITCHES = ("attention_bias", "mlp_bias", "tie_word_embeddings", "use_parallel_residual")
+_NUMBERS = (
+    *("rms_norm_eps", "layer_norm_eps", "rope_theta", "partial_rotary_factor", "factor"),
+    *("low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
+    *("rotary_emb_base", "rotary_pct", "sliding_window"),
+)
 # Each architecture's activation, and what Transformers assumes where the file is silent.
 _DEFAULTS: dict[str, dict[str, Any]] = {
-    "llama": {"hidden_act": "silu", "attention_bias": False, "rms_norm_eps": 1e-6},
+    "llama": {
+        "hidden_act": "silu",
+        "attention_bias": False,
+        "rms_norm_eps": 1e-6,
+        "rope_theta": 10000,
+        "partial_rotary_factor": 1,
+    },
     "gpt_neox": {
         "hidden_act": "gelu",
         "attention_bias": True,
         "layer_norm_eps": 1e-5,
+        "rotary_emb_base": 10000,
         "rotary_pct": 0.25,
     },
 }
-
-
-_SIZES = (
-    *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "head_dim"),
-    *("num_attention_heads", "num_key_value_heads", "max_position_embeddings"),
-)
+# The other architecture's keys, which Transformers passes over.
+_FOREIGN = {
+    "llama": {"use_parallel_residual", "rotary_emb_base", "rotary_pct"},
+    "gpt_neox": {"num_key_value_heads", "mlp_bias", "rope_theta", "partial_rotary_factor"},
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,14 +62,24 @@ class Config:
     parallel_residual: bool
     rotary_frequencies: tuple[float, ...] = dataclasses.field(repr=False)
 
+    def check_room(self, prompt_length: int, max_new_tokens: int) -> None:
+        if not 0 <= max_new_tokens <= self.max_positions - prompt_length:
+            raise ValueError(
+                f"max_new_tokens must be 0 or more, and fit in the model's {self.max_positions} "
+                f"positions after the prompt's {prompt_length}, got {max_new_tokens}"
+            )
+
 
 def parse_config(given: Mapping[str, Any]) -> Config:
     """Refuses what the models here do not implement, rather than computing something else."""
     model_type = given.get("model_type")
-    if model_type not in _DEFAULTS:
+    if not isinstance(model_type, str) or model_type not in _DEFAULTS:
         raise ValueError(f"model_type must be {' or '.join(_DEFAULTS)}, got {model_type!r}")
     defaults = _DEFAULTS[model_type]
-    config = defaults | {name: value for name, value in given.items() if value is not None}
+    read = given.keys() - _FOREIGN[model_type]
+    config: dict[str, Any] = {"max_position_embeddings": 2048} | defaults
+    config |= {name: given[name] for name in read if given[name] is not None}
+    _check_values(config)
     if config["hidden_act"] != defaults["hidden_act"]:
         raise ValueError(
             f"hidden_act must be {defaults['hidden_act']!r} for {model_type}, "
@@ -59,12 +87,18 @@ def parse_config(given: Mapping[str, Any]) -> Config:
         )
     if "quantization_config" in config:
         raise ValueError("quantized checkpoints are not supported, got a quantization_config")
-    for name in _SIZES:
-        if name in config and (type(size := config[name]) is not int or size < 1):
-            raise ValueError(f"{name} must be a positive integer, got {size!r}")
+    if not config.get("is_causal", True):
+        raise ValueError("is_causal must be true, since the models decode from left to right")
+    if config.get("sliding_window", math.inf) < config["max_position_embeddings"]:
+        raise ValueError(f"sliding_window is not supported, got {config['sliding_window']}")
     try:
         heads = config["num_attention_heads"]
         head_size = config.get("head_dim", config["hidden_size"] // heads)
+        kv_heads = config.get("num_key_value_heads", heads)
+        if heads % kv_heads:
+            raise ValueError(f"num_key_value_heads must divide the {heads} heads, got {kv_heads}")
+        if model_type == "gpt_neox" and head_size * heads != config["hidden_size"]:
+            raise ValueError(f"head_dim times {heads} heads must be hidden_size, got {head_size}")
         return Config(
             model_type=model_type,
             vocab_size=config["vocab_size"],
@@ -72,9 +106,9 @@ def parse_config(given: Mapping[str, Any]) -> Config:
             mlp_size=config["intermediate_size"],
             num_layers=config["num_hidden_layers"],
             num_heads=heads,
-            num_kv_heads=config.get("num_key_value_heads", heads),
+            num_kv_heads=kv_heads,
             head_size=head_size,
-            max_positions=config.get("max_position_embeddings", 2048),
+            max_positions=config["max_position_embeddings"],
             norm_eps=config["rms_norm_eps" if model_type == "llama" else "layer_norm_eps"],
             attention_bias=config["attention_bias"],
             mlp_bias=config.get("mlp_bias", model_type == "gpt_neox"),
@@ -86,16 +120,50 @@ def parse_config(given: Mapping[str, Any]) -> Config:
         raise ValueError(f"the model's config has no {error}") from error
 
 
+def _check_values(config: Mapping[str, object]) -> None:
+    for name, value in config.items():
+        if name in _SIZES and (type(value) is not int or value < 1):
+            raise ValueError(f"{name} must be a positive integer, got {value!r}")
+        if name in _SWITCHES and value not in (True, False):
+            raise ValueError(f"{name} must be true or false, got {value!r}")
+        if name in _NUMBERS and not (isinstance(value, numbers.Real) and float(value) >= 0):
+            raise ValueError(f"{name} must be a number of 0 or more, got {value!r}")
+
+
+def _rope_parameters(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The rotary settings, gathered from their several places in Transformers' order."""
+    name = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
+    given = config.get(name, {})
+    if not isinstance(given, Mapping) or any(isinstance(x, Mapping) for x in given.values()):
+        raise ValueError(f"{name} must be one object for all layers, got {given!r}")
+    llama = config["model_type"] == "llama"
+    rope = {
+        "rope_type": given.get("type", "default"),
+        "rope_theta": config["rope_theta" if llama else "rotary_emb_base"],
+        "partial_rotary_factor": config["partial_rotary_factor" if llama else "rotary_pct"],
+        "original_max_position_embeddings": config["max_position_embeddings"],
+        **{key: value for key, value in given.items() if value is not None},
+    }
+    # Unlike the others, this key wins at the top level.
+    if original := config.get("original_max_position_embeddings"):
+        rope["original_max_position_embeddings"] = original
+    _check_values(rope)
+    if llama and rope["rope_type"] == "default":
+        rope["partial_rotary_factor"] = 1
+    if (part := rope["partial_rotary_factor"]) > 1 or (llama and part < 1):
+        raise ValueError(
+            "partial_rotary_factor (or rotary_pct) must be at most 1, and just 1 in a llama with "
+            f"rope scaling, got {part}"
+        )
+    return rope
+
+
 def _rotary_frequencies(config: Mapping[str, Any], head_size: int) -> np.ndarray:
     """Radians per position, for each pair of a head's features that rotates."""
-    rope = {
-        "rope_theta": config.get("rope_theta", config.get("rotary_emb_base", 10000)),
-        "partial_rotary_factor": config.get("rotary_pct", 1),
-        **(config.get("rope_scaling") or config.get("rope_parameters", {})),
-    }
+    rope = _rope_parameters(config)
     size = int(head_size * rope["partial_rotary_factor"])
     frequencies = float(rope["rope_theta"]) ** -(np.arange(0, size, 2) / size)
-    match rope.get("rope_type", rope.get("type", "default")):
+    match rope["rope_type"]:
         case "default":
             return frequencies
         case "linear":

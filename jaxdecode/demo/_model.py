@@ -37,8 +37,8 @@ class Cache:
     start: int = dataclasses.field(metadata={"static": True})
 
     @property
-    def axes(self) -> Any:
-        """`generate`'s `state_axes`."""
+    def axes(self) -> "Cache":
+        """`generate`'s `state_axes`: a `Cache` that holds layouts in place of arrays."""
         axes: dict[str, Any] = {"layers": jd.KVCache(0, 2), "mask": jd.Tiled(0)}
         return dataclasses.replace(self, **axes)
 
@@ -56,12 +56,16 @@ class Model:
         """Loads a checkpoint by its name on Hugging Face, or from a folder."""
         dtype = _check_dtype(dtype)
         config = parse_config(read_json(fetch(source, "config.json")))
-        tensors = Tensors(source)
+        tensors, family = Tensors(source), _ARCHITECTURES[config.model_type]
+        # As in Transformers, a head of its own in the file outweighs `tie_word_embeddings`.
+        tables = f"{family.EMBEDDING}.weight", f"{family.HEAD}.weight"
+        if config.tied_embeddings and tensors.differ(*tables):
+            config = dataclasses.replace(config, tied_embeddings=False)
         return cls._read(config, lambda *which: jnp.asarray(tensors.read(*which).astype(dtype)))
 
     @classmethod
     def random(
-        cls, config: Mapping[str, Any], key: Array, *, dtype: DTypeLike = jnp.float32
+        cls, config: Mapping[str, object], key: Array, *, dtype: DTypeLike = jnp.float32
     ) -> "Model":
         """Seeded weights, made on the device, for the contents of a `config.json`."""
         dtype = _check_dtype(dtype)
@@ -104,12 +108,7 @@ class Model:
             prompt with no token, or with an id outside the vocabulary.
         """
         prompt = _check_ids("prompt", prompt)
-        length, limit = prompt.shape[1], self.config.max_positions
-        if not 0 <= max_new_tokens <= limit - length:
-            raise ValueError(
-                f"max_new_tokens must be 0 or more, and fit in the model's {limit} positions "
-                f"after the prompt's {length}, got {max_new_tokens}"
-            )
+        self.config.check_room(prompt.shape[1], max_new_tokens)
         return self._prefill(prompt, max_new_tokens)
 
     @functools.partial(jax.jit, static_argnums=2)
@@ -205,6 +204,8 @@ def _check_dtype(dtype: DTypeLike) -> jnp.dtype:
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4))
-def _normal(key: Array, index: int, deviation: float, shape: tuple[int, ...], dtype: Any) -> Array:
+def _normal(
+    key: Array, index: int, deviation: float, shape: tuple[int, ...], dtype: DTypeLike
+) -> Array:
     noise = jax.random.normal(jax.random.fold_in(key, index), shape, jnp.float32)
     return (deviation * noise).astype(dtype)

@@ -1,15 +1,18 @@
 """Text to token ids and back, with a checkpoint's chat template and EOS ids."""
 
 import dataclasses
-import datetime
 import json
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from jax.typing import ArrayLike
 
+from jaxdecode.demo._chat import read_chat_settings, render
 from jaxdecode.demo._checkpoint import Source, fetch, find, read_json, require
+
+if TYPE_CHECKING:
+    import tokenizers
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,33 +26,27 @@ class Tokenizer:
         chat_template: the Jinja source, or None for a base model.
     """
 
-    backend: Any = dataclasses.field(repr=False)
+    backend: "tokenizers.Tokenizer" = dataclasses.field(repr=False)
     eos_id: list[int] | None
     vocab_size: int
     chat_template: str | None = dataclasses.field(repr=False)
-    _codec: Any = dataclasses.field(repr=False)
+    _codec: Any = dataclasses.field(repr=False)  # its type depends on the version of tokenizers
     _special_tokens: dict[str, str] = dataclasses.field(repr=False)
 
     @classmethod
     def load(cls, source: Source) -> "Tokenizer":
         """Loads the tokenizer of a checkpoint, by its name on Hugging Face or from a folder."""
-        tokenizers, path = require("tokenizers"), fetch(source, "tokenizer.json")
+        library, path = require("tokenizers"), fetch(source, "tokenizer.json")
         # A file saved after training can keep these settings, which would cut or pad a prompt.
         spec = read_json(path) | {"truncation": None, "padding": None}
         try:
-            backend = tokenizers.Tokenizer.from_str(json.dumps(spec))
+            backend = library.Tokenizer.from_str(json.dumps(spec))
         except Exception as error:  # tokenizers raises nothing narrower
             raise ValueError(f"{path} is not a tokenizer: {error}") from error
         # From tokenizers 1.0 on, encoding and decoding belong to a compiled form.
         codec = backend.compile() if hasattr(backend, "compile") else backend
-        settings = read_json(find(source, "tokenizer_config.json"))
-        special_tokens = {
-            name: token["content"] if isinstance(token, dict) else token
-            for name, token in settings.items()
-            if name.endswith("_token") and isinstance(token, str | dict)
-        }
         vocab_size = max(codec.get_vocab().values()) + 1
-        template = _chat_template(source, settings)
+        template, special_tokens = read_chat_settings(source)
         return cls(backend, _eos_ids(source), vocab_size, template, codec, special_tokens)
 
     def encode(self, prompts: str | Sequence[str], *, chat: bool = True) -> np.ndarray:
@@ -57,12 +54,11 @@ class Tokenizer:
 
         With `chat`, a model that has a chat template gets each prompt as a user's message.
         """
-        chat = chat and self.chat_template is not None
-        rows = [
-            # A template writes its own special tokens.
-            self._codec.encode(self._as_chat(text) if chat else text, add_special_tokens=not chat)
-            for text in _as_texts(prompts)
-        ]
+        texts, template = _as_texts(prompts), self.chat_template if chat else None
+        if template is not None:
+            texts = [render(template, self._special_tokens, text) for text in texts]
+        # A template writes its own special tokens.
+        rows = [self._codec.encode(text, add_special_tokens=template is None) for text in texts]
         if not rows or not all(row.ids for row in rows):
             raise ValueError(f"a prompt must have at least one token, got {prompts!r}")
         length = max(len(row.ids) for row in rows)
@@ -74,25 +70,6 @@ class Tokenizer:
         if ids.ndim != 1:
             raise ValueError(f"tokens must have shape [T], got {ids.shape}")
         return self._codec.decode(ids[ids >= 0].tolist())
-
-    def _as_chat(self, text: str) -> str:
-        jinja = require("jinja2.sandbox").ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        try:
-            return jinja.from_string(self.chat_template).render(
-                messages=[{"role": "user", "content": text}],
-                add_generation_prompt=True,
-                raise_exception=_refuse,
-                strftime_now=datetime.datetime.now().strftime,
-                **self._special_tokens,
-            )
-        except Exception as error:  # a template's expressions can raise anything
-            raise ValueError(f"the model's chat template failed: {error}") from error
-
-
-def _refuse(reason: str) -> NoReturn:
-    raise ValueError(reason)
 
 
 def _as_texts(prompts: str | Sequence[str]) -> list[str]:
@@ -108,18 +85,12 @@ def _as_texts(prompts: str | Sequence[str]) -> list[str]:
     return texts
 
 
-def _chat_template(source: Source, settings: dict[str, Any]) -> str | None:
-    if path := find(source, "chat_template.jinja"):
-        return path.read_text(encoding="utf-8")
-    template = settings.get("chat_template")
-    if isinstance(template, list):
-        return {entry["name"]: entry["template"] for entry in template}.get("default")
-    return template
-
-
 def _eos_ids(source: Source) -> list[int] | None:
     for filename in ("generation_config.json", "config.json"):
         ids = read_json(find(source, filename)).get("eos_token_id")
         if ids is not None:
-            return np.atleast_1d(ids).tolist()
+            listed = ids if isinstance(ids, list) else [ids]
+            if not all(type(token) is int for token in listed):
+                raise ValueError(f"eos_token_id in {filename} must be token ids, got {ids!r}")
+            return listed
     return None

@@ -145,6 +145,17 @@ def test_a_mistake_gets_one_line(demo, capsys, flags, message):
     assert re.fullmatch(f"error: .*{re.escape(message)}.*\n", error)
 
 
+@pytest.mark.parametrize("bug", [TypeError, ValueError, RuntimeError])
+@pytest.mark.parametrize("method", ["prefill", "_step"])
+def test_a_bug_in_the_model_keeps_its_traceback(demo, monkeypatch, method, bug):
+    def broken(*arguments):
+        raise bug("inside the model")
+
+    monkeypatch.setattr(Model, method, broken)
+    with pytest.raises(bug, match="inside the model"):
+        demo()
+
+
 @pytest.mark.skipif(jax.default_backend() == "gpu", reason="needs a machine with no GPU")
 def test_cuda_without_a_gpu_says_so(demo, capsys):
     with pytest.raises(SystemExit, match="2"):
@@ -154,6 +165,7 @@ def test_cuda_without_a_gpu_says_so(demo, capsys):
 
 @pytest.mark.hub
 def test_the_command_streams_transformers_greedy_text(implementation):
+    Model.load(PYTHIA)  # so that the test skips if the offline cache lacks it
     flags = f"--model {PYTHIA} --temperature 0 --max-new-tokens {NEW_TOKENS}".split()
     command = [*COMMAND, PROMPTS[0], *flags]
     done = subprocess.run(

@@ -8,7 +8,18 @@ import pytest
 
 pytest.importorskip("safetensors")
 
-from support.checkpoints import RECORD, TINY, write_byte_tokenizer, write_checkpoint
+from safetensors.numpy import load_file, save_file
+from support.checkpoints import (
+    CHAT_PROMPT,
+    CHATS,
+    ODD,
+    RECORD,
+    TINY,
+    TINY_PROMPTS,
+    write_byte_tokenizer,
+    write_chat,
+    write_checkpoint,
+)
 
 from jaxdecode.demo import Model, Tokenizer
 
@@ -33,6 +44,20 @@ def test_old_and_new_config_spellings_agree(tmp_path):
         )
 
 
+@pytest.mark.parametrize("name", ODD)
+def test_keys_at_odds_give_transformers_logits(tmp_path, name):
+    write_checkpoint(tmp_path, ODD[name], RECORDED["odd"]["shapes"][ODD[name]["model_type"]])
+    _, logits = Model.load(tmp_path).prefill(TINY_PROMPTS[1:], 0)
+    np.testing.assert_allclose(logits[0], RECORDED["odd"]["logits"][name], atol=1e-4)
+
+
+def test_a_tied_head_that_is_stored_twice_is_loaded_once(tmp_path):
+    path = checkpoint(tmp_path, "linear_rope") / "model.safetensors"
+    tensors = load_file(path)
+    save_file(tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"]}, path)
+    assert "head" not in Model.load(tmp_path).weights
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
@@ -44,6 +69,17 @@ def test_old_and_new_config_spellings_agree(tmp_path):
         ({"hidden_size": None}, "has no 'hidden_size'"),
         ({"num_attention_heads": 0}, "num_attention_heads must be a positive integer, got 0"),
         ({"hidden_size": "32"}, "hidden_size must be a positive integer, got '32'"),
+        ({"model_type": ["llama"]}, "model_type must be"),
+        ({"tie_word_embeddings": "false"}, "tie_word_embeddings must be true or false"),
+        ({"rms_norm_eps": "1e-5"}, "rms_norm_eps must be a number"),
+        ({"rope_scaling": {"type": "linear", "factor": "2"}}, "factor must be a number"),
+        ({"rope_scaling": "linear"}, "rope_scaling must be one object"),
+        ({"rope_parameters": {"full_attention": {}}}, "rope_parameters must be one object"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor .* a llama with rope scaling"),
+        ({"num_key_value_heads": 3}, "num_key_value_heads must divide the 4 heads"),
+        ({"model_type": "gpt_neox"}, "head_dim times 4 heads must be hidden_size"),
+        ({"sliding_window": 4}, "sliding_window is not supported"),
+        ({"is_causal": False}, "is_causal must be true"),
         ({"num_hidden_layers": 3}, "no tensor model.layers.2"),
         ({"vocab_size": 41}, r"embed_tokens.weight the shape \(41, 32\), got \(40, 32\)"),
     ],
@@ -90,7 +126,7 @@ TEMPLATE = "{{ bos_token }}{{ messages[0].content }}{% if add_generation_prompt 
 def test_the_chat_template_is_found_wherever_it_is_kept(tmp_path, kept_as):
     settings = {"bos_token": {"content": "<s>"}}
     if kept_as == "file":
-        (tmp_path / "chat_template.jinja").write_text(TEMPLATE)
+        (tmp_path / "chat_template.jinja").write_text(TEMPLATE + "\n", "utf-8-sig", newline="\r\n")
     else:
         named = [{"name": "tools", "template": "c"}, {"name": "default", "template": TEMPLATE}]
         settings["chat_template"] = TEMPLATE if kept_as == "string" else named
@@ -100,6 +136,29 @@ def test_the_chat_template_is_found_wherever_it_is_kept(tmp_path, kept_as):
     np.testing.assert_array_equal(tokenizer.encode(["a", "aa"]), [[-1, bos, a, b], [bos, a, a, b]])
     np.testing.assert_array_equal(tokenizer.encode("a", chat=False), [[a]])
     assert tokenizer.decode(tokenizer.encode(["é", "long"])[0]) == "éb"
+
+
+@pytest.mark.parametrize("name", CHATS)
+def test_a_chat_gives_transformers_tokens(tmp_path, name):
+    tokenizer = Tokenizer.load(write_chat(tmp_path, CHATS[name]))
+    assert tokenizer.encode(CHAT_PROMPT).tolist() == [RECORDED["chats"][name]]
+
+
+def test_named_templates_with_no_default_refuse_only_a_chat(tmp_path):
+    settings = {"chat_template": [{"name": "tools", "template": "c"}]}
+    tokenizer = Tokenizer.load(write_chat(tmp_path, {"tokenizer_config.json": settings}))
+    assert tokenizer.encode("a", chat=False).tolist() == [[ord("a")]]
+    with pytest.raises(ValueError, match="none of the chat_template list is named default"):
+        tokenizer.encode("a")
+
+
+@pytest.mark.parametrize(
+    ("filename", "key", "value"),
+    [("tokenizer_config.json", "chat_template", 5), ("config.json", "eos_token_id", "</s>")],
+)
+def test_a_setting_of_the_wrong_type_is_named(tmp_path, filename, key, value):
+    with pytest.raises(ValueError, match=f"{key} in {filename} must be"):
+        Tokenizer.load(write_chat(tmp_path, {filename: {key: value}}))
 
 
 @pytest.mark.parametrize(

@@ -52,6 +52,61 @@ TINY = {
         "rope_parameters": {"rope_theta": 50.0, "partial_rotary_factor": 0.5},
     },
 }
+_LLAMA = {"model_type": "llama", **_SIZES, "num_hidden_layers": 1}
+_NEOX = _LLAMA | {"model_type": "gpt_neox"}
+_NO_CONTEXT = {k: v for k, v in _LLAMA3_ROPE.items() if not k.startswith("original")}
+# Keys that disagree, or belong to the other architecture. The files hold a head of their own.
+ODD = {
+    "tied llama": _LLAMA | {"tie_word_embeddings": True},
+    "tied neox": _NEOX | {"tie_word_embeddings": True},
+    "partial llama": _LLAMA | {"partial_rotary_factor": 0.5},
+    "partial llama, nested": _LLAMA | {"rope_parameters": {"partial_rotary_factor": 0.5}},
+    "llama with neox's keys": _LLAMA | {"rotary_pct": 0.5, "rotary_emb_base": 20},
+    "neox with two bases": _NEOX | {"rope_theta": 9, "rotary_emb_base": 50, "rotary_pct": 1.0},
+    "neox with llama's keys": _NEOX
+    | {"rope_theta": 9, "partial_rotary_factor": 1.0, "mlp_bias": False, "num_key_value_heads": 2},
+    "neox with an odd rotary size": _NEOX | {"rotary_pct": 0.7},
+    "llama3 with two contexts": _LLAMA
+    | {"rope_scaling": _LLAMA3_ROPE, "original_max_position_embeddings": 512},
+    "llama3 with no context": _LLAMA | {"rope_scaling": _NO_CONTEXT, "max_position_embeddings": 64},
+    "two scalings": _LLAMA
+    | {"rope_scaling": {"type": "linear", "factor": 4.0}, "rope_parameters": {"rope_theta": 9.0}},
+}
+
+CHAT_PROMPT = "é< 'x' & 日本"
+_NAMES = "{{ bos_token }}|{{ eos_token }}|{{ pad_token }}|{{ image_token }}"
+
+
+def _chat(template, special_tokens_map=None, **settings):
+    files = {"tokenizer_config.json": {"chat_template": template, **settings}}
+    return files | ({"special_tokens_map.json": special_tokens_map} if special_tokens_map else {})
+
+
+# The JSON files that lie beside a tokenizer.
+CHATS = {
+    "generation": _chat(
+        "{% set n = 1 %}{% for m in messages %}\n  {% generation %}\n{{ m.content }}"
+        "{{ loop.index }}{% endgeneration %}\n{% break %}{% endfor %}"
+        "{%- generation -%} {% set n = 2 %}{{ n }} {%- endgeneration %}{{ n }}"
+    ),
+    "tools": _chat("{{ tools is not none }} {{ documents is none }} {{ tools is defined }}"),
+    "tojson": _chat(
+        "{{ messages | tojson }}{{ messages[0] | tojson(indent=2, sort_keys=true) + '<' }}"
+        "{{ messages | tojson(ensure_ascii=true, separators=(',', ':')) }}"
+    ),
+    "tokens in the map": _chat(_NAMES, {"bos_token": "<s>", "eos_token": {"content": "</s>"}}),
+    "tokens in both": _chat(_NAMES, {"bos_token": "<s>"}, bos_token="</s>", pad_token="</s>"),
+    "an outdated map": _chat(
+        _NAMES, {"bos_token": "<s>", "eos_token": "<s>"}, bos_token="</s>", added_tokens_decoder={}
+    ),
+    "extra tokens": _chat(_NAMES, extra_special_tokens={"image_token": "<s>"}, pad_token=None),
+}
+
+
+def write_chat(folder, files):
+    for name, content in files.items():
+        (folder / name).write_text(json.dumps(content))
+    return write_byte_tokenizer(folder)
 
 
 def write_checkpoint(folder, config, shapes, shards=1):
