@@ -3,6 +3,7 @@
 A machine may lack any of `NEEDS`, unless `--require` names it.
 """
 
+import importlib
 import sys
 
 import jax
@@ -13,6 +14,9 @@ NEEDS = {
     "gpu": "needs an NVIDIA GPU",
     "extension": "needs the CUDA extension",
     "plugin": "needs JAX's CUDA plugin",
+    "nvcc": "needs nvcc",
+    # It holds tokenizers back, so the test extra leaves it out. CI picks its tests by that word.
+    "transformers": "could not import 'transformers'",
     "packages": "could not import",  # from pytest.importorskip
     "hub": "needs a file that the offline Hugging Face cache lacks",
 }
@@ -58,10 +62,10 @@ def pytest_make_collect_report(collector):
 
 
 def _missed_offline(error):
-    hub = sys.modules.get("huggingface_hub")
-    if hub is None or not hub.constants.HF_HUB_OFFLINE:
+    errors = sys.modules.get("huggingface_hub.errors")
+    if errors is None or not importlib.import_module("huggingface_hub.constants").HF_HUB_OFFLINE:
         return False
-    while error is not None and not isinstance(error, hub.errors.LocalEntryNotFoundError):
+    while error is not None and not isinstance(error, errors.LocalEntryNotFoundError):
         error = error.__cause__
     return error is not None
 
@@ -69,8 +73,9 @@ def _missed_offline(error):
 def _judged(report, config):
     if report.skipped and not hasattr(report, "wasxfail"):
         reason = report.longrepr[2]
-        allowed = [words for need, words in NEEDS.items() if need not in config.option.require]
-        if not any(words in reason for words in allowed + UNAVOIDABLE):
+        need = next((need for need, words in NEEDS.items() if words in reason), None)
+        excused = need is not None and need not in config.option.require
+        if not excused and not any(words in reason for words in UNAVOIDABLE):
             report.outcome = "failed"
             report.longrepr = f"{reason}\nThis skip is not allowed here: see support/skips.py."
     return report
