@@ -4,25 +4,31 @@ PROMPT ?= Why is the sky blue?
 export PROMPT
 
 BIN = $(VENV)/bin
-SETUP = @scripts/setup.sh $(VENV) $@
+SETUP = @scripts/setup.sh $(VENV) $(@:quick=test)
+# Work stealing keeps neighbouring tests, which share compiled programs, in one worker.
+PYTEST = $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test lint bench notebooks
+.PHONY: demo test quick lint bench notebooks
 .NOTPARALLEL:
 
 demo:
 	$(SETUP)
 	$(BIN)/python -m jaxdecode.demo "$$PROMPT" $(ARGS)
 
-# Work stealing keeps neighbouring tests, which share compiled programs, in one worker.
 test:
 	$(SETUP)
-	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+	$(PYTEST) $(ARGS)
+
+quick:
+	$(SETUP)
+	$(PYTEST) -m 'not slow' $(ARGS)
 
 lint:
 	$(SETUP)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
 	find ffi_src -type f -exec $(BIN)/clang-format --dry-run --Werror {} +
 
 bench:

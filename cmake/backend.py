@@ -18,8 +18,6 @@ from scikit_build_core import build
 Settings = dict[str, Any] | None
 
 _PURE = {"wheel.cmake": "false", "wheel.py-api": "py3"}
-# Handlers built on the oldest supported jaxlib's FFI headers load on every later one.
-_HEADERS = "jaxlib==0.10.2"
 
 
 def _requirements(hook: Callable[..., list[str]], config_settings: Settings = None) -> list[str]:
@@ -28,7 +26,7 @@ def _requirements(hook: Callable[..., list[str]], config_settings: Settings = No
         return hook(_PURE | (config_settings or {}))
     groups = tomllib.loads(Path("pyproject.toml").read_text())["dependency-groups"]
     compiler = groups["nvcc"] if source == "pypi" else []
-    return [*hook(config_settings), *groups["bindings"], _HEADERS, *compiler]
+    return [*hook(config_settings), *groups["bindings"], *groups["headers"], *compiler]
 
 
 def _choose_compiler() -> dict[str, str]:

@@ -38,7 +38,7 @@ def source() -> str | None:
         return None
     if wanted != "pypi" and installed():
         return "toolkit"
-    # An isolated build hides site-packages from sys.path, but not from sysconfig.
+    # pip's isolation hides site-packages from sys.path, but not from sysconfig. uv's hides both.
     if wanted == "pypi" or Path(sysconfig.get_path("platlib"), _IN_SITE_PACKAGES).exists():
         return "pypi"
     if wanted == "1":

@@ -5,9 +5,14 @@
 #
 # PYTEST_ADDOPTS, SANITIZERS and BENCH_ARGS adjust the steps. CUDAARCHS=80 builds the launch shape
 # for cards without clusters, which a newer card can run too.
+#
+# The tests fail if JAX finds no GPU. Those that lack a package or a cached model are listed as
+# skipped, unless PYTEST_ADDOPTS has `--require packages` or `--require hub`.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 python=${PYTHON:-python3}
+export HF_HUB_OFFLINE=${HF_HUB_OFFLINE:-1}
+pytest=("$python" -m pytest --require gpu --require extension)
 
 step_build() {
   JAXDECODE_CUDA=1 CUDAARCHS=${CUDAARCHS:-$(scripts/card.sh)} \
@@ -16,7 +21,7 @@ step_build() {
 }
 
 step_test() {
-  "$python" -m pytest -n auto --maxprocesses 12
+  "${pytest[@]}" -n auto --maxprocesses 12
 }
 
 step_sanitize() {
@@ -28,7 +33,7 @@ step_sanitize() {
     # XLA's memory pool would hide an access beyond a buffer.
     XLA_PYTHON_CLIENT_ALLOCATOR=platform compute-sanitizer --tool "$tool" --error-exitcode 1 \
       "${only[@]}" --report-api-errors no --prefix "== $tool:" \
-      "$python" -m pytest -q tests/ops/test_every_kernel.py &
+      "${pytest[@]}" -q tests/ops/test_every_kernel.py &
     jobs+=($!)
   done
   for job in "${jobs[@]}"; do wait "$job" || failed=1; done
