@@ -1,6 +1,6 @@
 """Exact, fused sampling, beam search and constrained decoding for JAX."""
 
-from jaxdecode import constraints, runtime
+from jaxdecode import constraints, drafters, runtime
 from jaxdecode._core.axes import KVCache, Tiled
 from jaxdecode._decoding import (
     BeamSearch,
@@ -10,6 +10,7 @@ from jaxdecode._decoding import (
     Sampler,
     SamplerState,
     generate,
+    speculate,
 )
 from jaxdecode._ffi import default_implementation, export_checks
 from jaxdecode._ops.beams.candidates import BeamCandidates, beam_candidates
@@ -40,6 +41,7 @@ __all__ = [
     "constraints",
     "decay_top_p",
     "default_implementation",
+    "drafters",
     "export_checks",
     "filter_logits",
     "generate",
@@ -48,6 +50,7 @@ __all__ = [
     "runtime",
     "sample",
     "softmax",
+    "speculate",
     "top_k",
     "unpack_bitmask",
 ]

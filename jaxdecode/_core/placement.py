@@ -18,6 +18,7 @@ from jaxdecode._core.types import AnyArray, PyTree
 
 # For each axis of an array, the mesh axes that split it.
 Spec: TypeAlias = tuple[Any, ...]
+_T = TypeVar("_T")
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 
@@ -126,3 +127,27 @@ def max_over_shards(x: Array) -> Array:
     largest = x.any() if x.dtype == bool else x.max(initial=0)
     axes = tuple(varying_axes(largest))
     return lax.pmax(largest.astype(jnp.int32), axes).astype(x.dtype) if axes else largest
+
+
+def while_loop(cond: Callable[[_T], Array], body: Callable[[_T], _T], carry: _T) -> _T:
+    """`lax.while_loop`, with the carry first placed as the body leaves it."""
+    while explicit_mesh(carry) or varying_axes(carry):
+        types: list[Any] = []
+        jax.eval_shape(
+            lambda c, t=types: t.extend(map(jax.typeof, jax.tree.leaves(body(c)))), carry
+        )
+        leaves, structure = jax.tree.flatten(carry)
+        if len(leaves) != len(types):
+            break  # `lax.while_loop` explains it
+        placed = [_placed_as(x, aval) for x, aval in zip(leaves, types, strict=True)]
+        if all(a is b for a, b in zip(placed, leaves, strict=True)):
+            break
+        carry = jax.tree.unflatten(structure, placed)
+    return lax.while_loop(cond, body, carry)
+
+
+def _placed_as(x: Array, aval: Any) -> Array:
+    """Only ever more varying or newly split, so that the search for a steady carry ends."""
+    if aval.shape == jnp.shape(x) and any(aval.sharding.spec) and not any(spec_of(x)):
+        x = jax.sharding.reshard(x, aval.sharding)
+    return vary(x, aval.mat.varying)

@@ -5,7 +5,7 @@ tokens and `T` the generated ones.
 """
 
 from collections.abc import Sequence, Set
-from typing import Annotated, Any, TypeAlias
+from typing import Annotated, Any, TypeAlias, TypeVar
 
 import numpy as np
 from jax import Array
@@ -17,6 +17,8 @@ AnyArray: TypeAlias = Array | np.ndarray
 Nested: TypeAlias = ArrayLike | Sequence["Nested | None"]
 # Python's types cannot describe the containers that JAX has been taught.
 PyTree: TypeAlias = Annotated[Any, "pytree of arrays"]
+# A model's state: any pytree, so long as each of its functions takes and gives the same.
+ModelState = TypeVar("ModelState")
 
 Logits: TypeAlias = Annotated[Nested, "float32, bfloat16 or float16 [..., V]"]
 Bias: TypeAlias = Annotated[Nested, "float [V] or [..., V]"]

@@ -1,4 +1,4 @@
-"""The two strategies, and the loop that runs either."""
+"""The two strategies, and the loops that drive them."""
 
 from jaxdecode._decoding.beam_search import BeamSearch
 from jaxdecode._decoding.beams.state import BeamState
@@ -6,6 +6,7 @@ from jaxdecode._decoding.generate import generate
 from jaxdecode._decoding.results import FinishReason, Generation
 from jaxdecode._decoding.sampler import Sampler
 from jaxdecode._decoding.sampling.state import SamplerState
+from jaxdecode._decoding.speculate import speculate
 
 __all__ = [
     "BeamSearch",
@@ -15,4 +16,5 @@ __all__ = [
     "Sampler",
     "SamplerState",
     "generate",
+    "speculate",
 ]

@@ -57,10 +57,15 @@ def check_constraint(constraint: Any) -> None:
             f"constraint must have the methods {', '.join(_PROTOCOL)}, got {constraint!r:.60}. "
             "AllOf combines several"
         )
-    for leaf in jax.tree.leaves(constraint):
-        if hasattr(leaf, "bitmask"):
+    check_is_pytree("constraint", constraint, "bitmask")
+
+
+def check_is_pytree(name: str, value: object, method: str) -> None:
+    """Refuses an object with `method` that JAX takes for a leaf."""
+    for leaf in jax.tree.leaves(value):
+        if hasattr(leaf, method):
             raise TypeError(
-                "constraint must be an instance of a pytree class, such as one registered with "
+                f"{name} must be an instance of a pytree class, such as one registered with "
                 f"jax.tree_util.register_dataclass, got {leaf!r:.60}"
             )
 

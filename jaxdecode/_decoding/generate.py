@@ -1,7 +1,7 @@
 """The one loop, which runs either strategy over any model."""
 
 from collections.abc import Callable
-from typing import TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
@@ -10,19 +10,18 @@ from jax.experimental import io_callback
 
 from jaxdecode._core.placement import max_over_shards, split_like
 from jaxdecode._core.pytree import replaced
-from jaxdecode._core.types import Flags, Keys, Logits, Numbers, Prompts, PyTree
+from jaxdecode._core.types import Flags, Keys, Logits, ModelState, Numbers, Prompts, PyTree
 from jaxdecode._decoding import arguments
 from jaxdecode._decoding.model_state import Layout, checked_result
 from jaxdecode._decoding.results import Generation
 from jaxdecode._decoding.strategy import State, Strategy
 from jaxdecode._ops.beams.tile import tile_beams
 
-ModelState = TypeVar("ModelState")
 OnToken: TypeAlias = Callable[[int, np.ndarray, np.ndarray], object]
 
 
 def generate(
-    strategy: Strategy[State],
+    strategy: Strategy[Any],
     step_fn: Callable[[ModelState, Array, Array], tuple[ModelState, Array]],
     model_state: ModelState,
     logits: Logits,

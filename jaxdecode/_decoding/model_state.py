@@ -9,13 +9,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.sharding import PartitionSpec
 
 from jaxdecode._core.axes import KVCache, LeafAxes, batch_axis, leaf_axes
-from jaxdecode._core.checks import as_int32, require
+from jaxdecode._core.checks import as_int32, as_logits, require
 from jaxdecode._core.options import Option
-from jaxdecode._core.placement import vary, varying_axes
+from jaxdecode._core.placement import call_placed, spec_of, vary, varying_axes
 from jaxdecode._core.pytree import pytree, static
 from jaxdecode._core.types import AnyArray, Numbers, PyTree
+from jaxdecode._decoding.rows import put_rows
 from jaxdecode._decoding.strategy import StrategyState
 from jaxdecode._ffi import Implementation
 from jaxdecode._ops.beams.reorder import reorder_beams
@@ -45,6 +47,7 @@ class Layout:
         batch_size: int,
         moves: bool,
         max_new_tokens: int,
+        num_drafts: int = 0,
     ) -> Self:
         start = CACHE_START.per_entry(cache_start)
         CACHE_START.check_batch(start, batch_size)
@@ -61,7 +64,7 @@ class Layout:
                     "share it"
                 )
             if isinstance(axis, KVCache):
-                _check_room(name, shape[axis.time_axis], start, max_new_tokens)
+                _check_room(name, shape[axis.time_axis], start, max_new_tokens, num_drafts)
         return cls(start, axes) if moves else cls(None, None)
 
     def _on_leaves(
@@ -107,27 +110,83 @@ class Layout:
         reorder = functools.partial(reorder_beams, implementation=implementation, **slots)
         return self._on_leaves(reorder, model_state, parents=state.parents)
 
+    def _by_leaf(
+        self, function: Callable[..., Array], *trees: PyTree, **shared: Array | None
+    ) -> PyTree:
+        """`function(axis, *leaves, **shared)` for each leaf with rows. Its placement stays."""
+        leaves, structure = jax.tree.flatten(trees[0])
+        others = [jax.tree.leaves(tree) for tree in trees[1:]]
+        for i, axis in enumerate(self.axes or ()):
+            if axis is not None:
+                leaves[i] = call_placed(
+                    lambda own, shared, axis=axis: function(batch_axis(axis), *own, **shared),
+                    PartitionSpec(*spec_of(leaves[i])),
+                    [leaves[i], *(other[i] for other in others)],
+                    shared,
+                )
+        return jax.tree.unflatten(structure, leaves)
 
-def _check_room(name: str, slots: int, start: AnyArray | None, max_new_tokens: int) -> None:
+    def empty(self, model_state: PyTree, rows: int) -> PyTree:
+        """`rows` rows of zeros. Only the leaves that all rows share are read."""
+
+        def zeros(axis: int, x: Array) -> Array:
+            return jnp.zeros((*x.shape[:axis], rows, *x.shape[axis + 1 :]), x.dtype)
+
+        return self._by_leaf(zeros, model_state)
+
+    def put(
+        self, model_state: PyTree, slots: Array, new: PyTree, source: Array | None = None
+    ) -> PyTree:
+        """Replaces rows `slots`, whole and in place, by those of `new` or by its rows `source`."""
+
+        def put(axis: int, x: Array, y: Array, slots: Array, source: Array | None) -> Array:
+            y = y if source is None else jnp.take(y, source, axis, mode="clip")
+            return put_rows(x, slots, y, axis)
+
+        return self._by_leaf(put, model_state, new, slots=slots, source=source)
+
+
+def latest_start(cache_start: Numbers | None) -> int | None:
+    """The largest of `cache_start`, which is all that a check needs, if the host can know it."""
+    start = CACHE_START.per_entry(cache_start)
+    return int(start.max(initial=0)) if isinstance(start, np.ndarray) else None
+
+
+def _check_room(name: str, slots: int, start: AnyArray | None, tokens: int, drafts: int) -> None:
     # The last token is never written.
-    last = slots - (max_new_tokens - 1)
+    last = slots - (tokens - 1) - drafts
+    spare = f" and {drafts} drafts" if drafts else ""
     require(
         "cache_start",
-        np.zeros((), np.int32) if start is None else start,
+        start if isinstance(start, np.ndarray) else np.zeros((), np.int32),
         lambda first: first <= last,
-        f"at most {last} for {max_new_tokens} new tokens in the {slots} slots of {name}",
+        f"at most {last} for {tokens} new tokens{spare} in the {slots} slots of {name}",
     )
+
+
+def checked_prefill(prefill_fn: Callable[[Array], object], prompts: Array) -> tuple[PyTree, Array]:
+    result = prefill_fn(prompts)
+    if not isinstance(result, tuple | list) or len(result) != 2:
+        raise TypeError(f"prefill_fn must return (model_state, logits), got {result!r:.60}")
+    logits = as_logits(result[1], "prefill_fn's logits")
+    if logits.shape[:-1] != prompts.shape[:1]:
+        raise ValueError(
+            f"prefill_fn must return logits [{len(prompts)}, V] for prompts {prompts.shape}, those "
+            f"of each prompt's last position alone, got {logits.shape}"
+        )
+    return result[0], jnp.asarray(logits)
+
+
+def outline(tree: PyTree) -> tuple[object, list[tuple[int, ...]]]:
+    """A tree's structure and its leaves' shapes."""
+    return jax.tree.structure(tree), [np.shape(leaf) for leaf in jax.tree.leaves(tree)]
 
 
 def checked_result(name: str, result: object, model_state: PyTree) -> tuple[PyTree, Array]:
     """What the model's function `name` returned, if that fits the state that it was given."""
     if not isinstance(result, tuple | list) or len(result) != 2:
         raise TypeError(f"{name} must return (model_state, logits), got {result!r:.60}")
-    given, returned = (
-        (jax.tree.structure(tree), [np.shape(leaf) for leaf in jax.tree.leaves(tree)])
-        for tree in (model_state, result[0])
-    )
-    if given != returned:
+    if (given := outline(model_state)) != (returned := outline(result[0])):
         raise TypeError(
             f"{name} must return (model_state, logits), the state with the structure and shapes "
             f"that it was given, {given!r:.300}, got {returned!r:.300}"

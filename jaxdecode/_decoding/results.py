@@ -35,6 +35,7 @@ class Generation:
         finish_reason: Values of `FinishReason`.
         model_state: From `generate`, the state after the last model call. With beams it belongs to
             the beams then live, not to the sequences returned.
+        model_calls: From `speculate` and `generate_many`, the number of calls of `extend_fn`.
     """
 
     tokens: Annotated[Array, "int32 [..., T]"]
@@ -44,6 +45,7 @@ class Generation:
     scores: Annotated[Array, "float32 [...]"]
     finish_reason: Annotated[Array, "int32 [...]"]
     model_state: PyTree = None
+    model_calls: Annotated[Array, "int32 []"] | None = None
 
 
 def reason_for(

@@ -36,15 +36,34 @@ def take_rows(tree: PyTree, index: Array, width: int) -> PyTree:
     return jax.tree.map(gather, tree)
 
 
+def put_rows(tree: PyTree, index: Array, new: PyTree, axis: int = 0) -> PyTree:
+    """Sets rows `index` of each leaf to those of `new`, in place. One out of range is skipped."""
+    at = (slice(None),) * axis + (index,)
+    return jax.tree.map(
+        lambda x, y: jnp.asarray(x).at[at].set(y, mode="drop", wrap_negative_indices=False),
+        tree,
+        new,
+    )
+
+
+def write_run(buffer: Array, start: Array, count: Array, values: Array) -> Array:
+    """Sets `buffer[r, start[r] + i] = values[r, i]` for `i < count[r]`, up to the buffer's end."""
+    if buffer.size <= _FUSED_SIZE:
+        offsets = lax.broadcasted_iota(jnp.int32, buffer.shape[:2], 1) - start[:, None]
+        here = (offsets >= 0) & (offsets < count[:, None])
+        return select_rows(here, take(values, offsets.clip(0, values.shape[1] - 1)), buffer)
+    offsets = lax.broadcasted_iota(jnp.int32, values.shape[:2], 1)
+    columns = jnp.where(offsets < count[:, None], start[:, None] + offsets, buffer.shape[1])
+    return jax.vmap(put_rows)(buffer, columns, values)
+
+
 def write_column(buffer: Array, column: Array, value: Array) -> Array:
     """Sets `buffer[r, column[r]] = value[r]`, and drops a write past the end."""
     if buffer.size <= _FUSED_SIZE:
         columns = lax.broadcasted_iota(jnp.int32, buffer.shape, 1)
         here = columns == lax.broadcast_in_dim(column, buffer.shape, (0,))
         return jnp.where(here, value[:, None], buffer)
-    return jax.vmap(lambda row, i, x: row.at[i].set(x, mode="drop", wrap_negative_indices=False))(
-        buffer, column, value
-    )
+    return jax.vmap(put_rows)(buffer, column, value)
 
 
 def append(

@@ -1,19 +1,21 @@
 """Sampling and greedy decoding, a step at a time."""
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
-from jaxdecode._core.checks import require
+from jaxdecode._core.checks import as_int32, require
 from jaxdecode._core.placement import placed_like_rows
 from jaxdecode._core.pytree import pytree, replaced
-from jaxdecode._core.types import Flags, Keys, Logits, Prompts
+from jaxdecode._core.types import Flags, Keys, Logits, Prompts, TokenIds
 from jaxdecode._decoding import arguments
 from jaxdecode._decoding.results import Generation
 from jaxdecode._decoding.sampling.choose import choose
 from jaxdecode._decoding.sampling.commit import commit
 from jaxdecode._decoding.sampling.settings import Settings
 from jaxdecode._decoding.sampling.state import SamplerState, collect, start
-from jaxdecode._decoding.strategy import Strategy
+from jaxdecode._decoding.sampling.verify import verify
+from jaxdecode._decoding.strategy import Strategy, checked_logits
 
 
 @pytree(frozen=True, kw_only=True, eq=False)
@@ -77,6 +79,25 @@ class Sampler(Settings, Strategy[SamplerState]):
         logits, active = self._check_logits(state, logits), self._check_active(state, active)
         processed = None if self.processor is None else self._process(logits, state)
         return _step(self, logits, processed, state, active)
+
+    def verify(
+        self, state: SamplerState, logits: Logits, drafts: TokenIds, active: Flags | None = None
+    ) -> SamplerState:
+        """Takes 1 to `n + 1` steps in each running row, with one selection for them all.
+
+        A row stops after the first token that differs from its draft, or that ends it.
+        `state.lengths` shows how far each got.
+
+        Args:
+            logits: `[rows, n + 1, V]`, after the row's last token and after each of its drafts.
+            drafts: `[rows, n]`. A negative id is no draft.
+            active: As for `step`.
+        """
+        rows, ids = len(state.tokens), as_int32("drafts", drafts)
+        if ids.ndim != 2 or len(ids) != rows:
+            raise ValueError(f"drafts must have shape [{rows}, n], got {ids.shape}")
+        logits = checked_logits("logits", logits, (rows, ids.shape[1] + 1, state.logits_width))
+        return verify(self, state, logits, jnp.asarray(ids), self._check_active(state, active))
 
     def finalize(self, state: SamplerState) -> Generation:
         """The sequences so far. One that has not ended is marked `RUNNING`."""

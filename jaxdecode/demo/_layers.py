@@ -41,7 +41,7 @@ def unit_rms(x: Array, eps: float) -> Array:
 class Attention:
     """Attention for a run of new tokens. Every layer uses the same one."""
 
-    slot: Array | int  # where the first new token goes in the cache
+    slot: Array | int  # where the first new token goes in the cache: in all rows, or `[rows]`
     visible: Array  # bool [rows, tokens, slots]
     cos: Array  # [rows, tokens, 1, rotating pairs]
     sin: Array
@@ -49,8 +49,8 @@ class Attention:
     @classmethod
     def at(cls, config: Config, slot: Array | int, positions: Array, mask: Array) -> "Attention":
         """For tokens at `positions [rows, tokens]`. `mask [rows, slots]` is False on padding."""
-        own_slot = slot + jnp.arange(positions.shape[1])
-        causal = jnp.arange(mask.shape[1]) <= own_slot[:, None]
+        own_slot = jnp.reshape(slot, (-1, 1)) + jnp.arange(positions.shape[1])[None]
+        causal = jnp.arange(mask.shape[1])[None, None] <= own_slot[:, :, None]
         frequencies = jnp.array(config.rotary_frequencies, jnp.float32)
         angles = positions[:, :, None, None].astype(jnp.float32) * frequencies
         return cls(slot, mask[:, None] & causal, jnp.cos(angles), jnp.sin(angles))
@@ -68,7 +68,16 @@ class Attention:
         return mixed.reshape(rows, tokens, -1), (keys, values)
 
     def _write(self, cache: Array, new: Array) -> Array:
-        return lax.dynamic_update_slice_in_dim(cache, new.swapaxes(1, 2), self.slot, axis=2)
+        new = new.swapaxes(1, 2)
+        if not jnp.ndim(self.slot):
+            return lax.dynamic_update_slice_in_dim(cache, new, self.slot, axis=2)
+
+        def write(past: Array, x: Array, slot: Array | int) -> Array:
+            slots = slot + jnp.arange(len(x))
+            return past.at[slots].set(x, mode="drop", unique_indices=True, indices_are_sorted=True)
+
+        # Mapped over the heads too, or XLA would transpose the cache to put the slots before them.
+        return jax.vmap(jax.vmap(write, (0, 0, None)))(cache, new, self.slot)
 
     def _rotate(self, x: Array) -> Array:
         pairs = self.cos.shape[-1]

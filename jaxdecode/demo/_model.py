@@ -163,6 +163,21 @@ class Model:
         cache, x = self._forward(cache, tokens[:, None], positions, slot)
         return cache, self._logits(x[:, 0], slot < cache.mask.shape[1])
 
+    @property
+    def extend(self) -> Callable[[Cache, Array, Array], tuple[Cache, Array]]:
+        """An `extend_fn`: `extend(cache, tokens[rows, n], start[rows]) -> (cache, logits)`.
+
+        `tokens[r, i]` is generated token number `start[r] + i` of row `r`. The logits are
+        `[rows, n, V]`, and NaN for a token that the cache has no room for.
+        """
+        return jax.tree_util.Partial(Model._extend, self)
+
+    def _extend(self, cache: Cache, tokens: Array, start: Array) -> tuple[Cache, Array]:
+        steps = start[:, None] + jnp.arange(tokens.shape[1])[None]
+        positions = cache.mask[:, : cache.start].sum(axis=1, keepdims=True) + steps
+        cache, x = self._forward(cache, tokens, positions, cache.start + start)
+        return cache, self._logits(x, cache.start + steps[..., None] < cache.mask.shape[1])
+
     def _forward(
         self, cache: Cache, tokens: Array, positions: Array, slot: Array | int
     ) -> tuple[Cache, Array]:

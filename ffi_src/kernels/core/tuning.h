@@ -113,6 +113,13 @@ constexpr int kBlocksPerMultiprocessor = 8;
 
 }  // namespace reorder
 
+namespace lookup {  // drafts/lookup.cu
+
+constexpr int kBlock = 1024;
+constexpr int kInFlight = 16;  // tokens that a thread loads at once
+
+}  // namespace lookup
+
 namespace spread {  // copies/spread.cu
 
 // A crew writes its piece to this many beams, so most of its reads come from the L1 cache.

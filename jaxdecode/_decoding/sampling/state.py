@@ -50,6 +50,9 @@ class SamplerState:
     # with its entry's key reads from 0, and folds in its `sample` index unless that is -1.
     counter: Annotated[Array, "uint32 [rows, 2]"] | None = None
     sample: Annotated[Array, "int32 [rows]"] | None = None
+    # In `generate_many`, which of the queue's `num_entries` each row belongs to.
+    entry: Annotated[Array, "int32 [rows]"] | None = None
+    num_entries: int = static(default=0)
     # The records that were asked for, beyond the two that have fields.
     extras: dict[str, Annotated[Array, "[rows, T, ...]"]] = dataclasses.field(default_factory=dict)
 

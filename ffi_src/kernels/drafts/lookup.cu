@@ -1,0 +1,101 @@
+// A block takes a row. Its threads compare every token with the row's last, and walk back from each
+// hit to measure the match. A thread goes from its latest token to its earliest, so it is finished
+// once it has a match of full length. The block's best then says where the drafts begin.
+//
+// A place counts through the prompt, the output, one gap and the corpus. A negative id matches
+// nothing, and nothing follows it.
+#include <cub/block/block_reduce.cuh>
+
+#include "kernels/core/launch.cuh"
+#include "kernels/core/tuning.h"
+#include "kernels/drafts/lookup.h"
+
+namespace jaxdecode {
+namespace {
+
+using namespace lookup;
+
+struct Text {
+  const int32_t *prompt, *output, *corpus;
+  int output_begin, output_end, corpus_begin, corpus_end;
+
+  __device__ int32_t operator[](int place) const {
+    if (place < output_begin) return place < 0 ? -1 : prompt[place];
+    if (place < output_end) return output[place - output_begin];
+    return place >= corpus_begin && place < corpus_end ? corpus[place - corpus_begin] : -1;
+  }
+};
+
+struct Match {
+  int length = 0;
+  int next = 0;  // the place of the token that follows it
+};
+
+// Improves on `best` among this thread's share of `tokens`, which stand from place `begin` on.
+__device__ void Search(const Text& text, const int32_t* tokens, int begin, int count, int32_t last,
+                       int max_match, Match& best) {
+#pragma unroll 1
+  for (int top = count - 1 - threadIdx.x; top >= 0 && best.length < max_match;
+       top -= kBlock * kInFlight) {
+    uint32_t hits = 0;
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      const int at = top - i * kBlock;
+      hits |= uint32_t{(at >= 0 ? tokens[at] : -1) == last} << i;
+    }
+    for (; hits && best.length < max_match; hits &= hits - 1) {
+      const int next = begin + top - (__ffs(hits) - 1) * kBlock + 1;
+      if (text[next] < 0) continue;
+      int length = 1;
+      for (; length < max_match; ++length) {
+        const int32_t wanted = text[text.output_end - 1 - length];
+        if (wanted < 0 || text[next - 1 - length] != wanted) break;
+      }
+      if (length > best.length) best = {length, next};
+    }
+  }
+}
+
+__global__ void __launch_bounds__(kBlock) LookupKernel(const LookupArgs args) {
+  using Reduce = cub::BlockReduce<uint64_t, kBlock>;
+  __shared__ Reduce::TempStorage storage;
+  __shared__ uint64_t winner;
+
+  const uint32_t row = blockIdx.x;
+  const int length = max(0, min(*args.length[row], args.capacity));
+  const int end = args.prompt_length + length;
+  const Text text{
+      args.prompt[row], args.generated[row],         args.corpus[row], args.prompt_length, end,
+      end + 1,          end + 1 + args.corpus_length};
+
+  Match best;
+  if (const int32_t last = text[end - 1]; last >= 0) {
+    Search(text, text.corpus, text.corpus_begin, args.corpus_length, last, args.max_match, best);
+    Search(text, text.output, text.output_begin, length, last, args.max_match, best);
+    Search(text, text.prompt, 0, args.prompt_length, last, args.max_match, best);
+  }
+  const uint64_t key = Reduce(storage).Reduce(uint64_t(best.length) << 32 | best.next,
+                                              [](uint64_t a, uint64_t b) { return max(a, b); });
+  if (threadIdx.x == 0) winner = key;
+  __syncthreads();
+
+  // One warp copies the drafts, and stops at the first gap.
+  if (threadIdx.x >= kLanes) return;
+  const int next = static_cast<uint32_t>(winner);
+  bool open = winner != 0;
+  for (int first = 0; first < args.num_drafts; first += kLanes) {
+    const int i = first + threadIdx.x;
+    const int32_t token = open ? text[next + i] : -1;
+    const uint32_t gaps = __ballot_sync(~0u, token < 0);
+    if (i < args.num_drafts) args.drafts[row][i] = gaps << (kLanes - 1 - threadIdx.x) ? -1 : token;
+    open = !gaps;
+  }
+}
+
+}  // namespace
+
+cudaError_t LaunchLookup(const LookupArgs& args, cudaStream_t stream) {
+  return Launch(LookupKernel, {dim3(args.rows), dim3(kBlock)}, stream, args);
+}
+
+}  // namespace jaxdecode

@@ -1,0 +1,24 @@
+// What followed the longest, then the latest, earlier match of a row's last tokens.
+#pragma once
+
+#include "kernels/core/rows.h"
+
+namespace jaxdecode {
+
+struct LookupArgs {
+  int64_t rows;
+  Rows<const int32_t> prompt;  // padded on the left. It and the corpus may be absent
+  int prompt_length;
+  Rows<const int32_t> generated;
+  int capacity;  // of `generated`, of which the first `length` are tokens
+  Rows<const int32_t> length;
+  Rows<const int32_t> corpus;
+  int corpus_length;
+  int max_match;
+  int num_drafts;
+  Rows<int32_t> drafts;
+};
+
+cudaError_t LaunchLookup(const LookupArgs& args, cudaStream_t stream);
+
+}  // namespace jaxdecode

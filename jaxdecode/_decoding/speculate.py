@@ -1,0 +1,145 @@
+"""The loop that checks several drafted tokens with each call of the model."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxdecode._core import placement
+from jaxdecode._core.placement import max_over_shards, placed_like_rows
+from jaxdecode._core.pytree import replaced
+from jaxdecode._core.types import Flags, Keys, Logits, ModelState, Numbers, Prompts, PyTree
+from jaxdecode._decoding import arguments
+from jaxdecode._decoding.generate import OnToken, first_step, report
+from jaxdecode._decoding.model_state import Layout
+from jaxdecode._decoding.results import FinishReason, Generation, is_running
+from jaxdecode._decoding.rounds import (
+    Drafter,
+    ExtendFn,
+    Progress,
+    RewindFn,
+    Rounds,
+    check_drafter,
+    check_sampler,
+)
+from jaxdecode._decoding.sampler import Sampler
+from jaxdecode._decoding.sampling.state import SamplerState
+
+
+def speculate(
+    sampler: Sampler,
+    extend_fn: ExtendFn[ModelState],
+    model_state: ModelState,
+    logits: Logits,
+    *,
+    drafter: Drafter,
+    key: Keys | None = None,
+    prompt: Prompts | None = None,
+    prompt_mask: Flags | None = None,
+    state_axes: PyTree = 0,
+    cache_start: Numbers | None = None,
+    rewind_fn: RewindFn[ModelState] | None = None,
+    on_token: OnToken | None = None,
+) -> Generation:
+    """Gives `generate`'s result, token for token, in fewer calls of the model.
+
+    A draft is accepted exactly when it is the token that `sampler` draws there anyway. The
+    arguments not described here are `generate`'s.
+
+    Args:
+        extend_fn: `extend_fn(model_state, tokens[rows, n], start[rows]) -> (model_state,
+            logits[rows, n, V])`. `tokens[r, i]` is generated token number `start[r] + i` of row
+            `r`: its last token, then its drafts. The model writes those slots, and lets no token
+            attend to a later one. The cache needs `drafter.num_drafts` spare slots.
+        drafter: One of `jaxdecode.drafters`, or your own `Drafter`.
+        rewind_fn: `rewind_fn(model_state, start[rows]) -> model_state`, for a state in which a
+            rejected draft cannot just be overwritten. It runs after each call of `extend_fn`, with
+            the number of generated tokens that each row's state must hold.
+
+    Returns:
+        A `Generation`, with the model's last state and the number of `model_calls`.
+    """
+    check_sampler(sampler)
+    logits = arguments.as_first_logits(logits)
+    layout = Layout.of(
+        model_state,
+        state_axes,
+        cache_start,
+        batch_size=len(logits),
+        moves=sampler.width > 1,
+        max_new_tokens=sampler.max_new_tokens,
+        num_drafts=check_drafter(drafter),
+    )
+    return _run(
+        sampler,
+        sampler.init(*logits.shape, key=key, prompt=prompt, prompt_mask=prompt_mask),
+        Rounds.of(extend_fn, rewind_fn, drafter),
+        arguments.as_callback("on_token", on_token),
+        model_state,
+        logits,
+        layout,
+    )
+
+
+@jax.jit
+def _run(
+    sampler: Sampler,
+    state: SamplerState,
+    rounds: Rounds,
+    on_token: OnToken | None,
+    model_state: PyTree,
+    logits: Array,
+    layout: Layout,
+) -> Generation:
+    at = rounds.begin(sampler, *first_step(sampler, state, model_state, logits, layout))
+    reported = jnp.zeros((), jnp.int32)
+
+    def body(carry: tuple[Progress, Array]) -> tuple[Progress, Array]:
+        at, reported = carry
+        reported = _catch_up(on_token, sampler, at.state, reported)
+        return rounds.take(sampler, at), reported
+
+    if sampler.max_new_tokens > 1:
+        at, reported = placement.while_loop(
+            lambda carry: max_over_shards(is_running(carry[0].state.finish_reason)),
+            body,
+            (at, reported),
+        )
+    if sampler.max_new_tokens:
+        _catch_up(on_token, sampler, at.state, reported)
+    result = sampler.finalize(at.state)
+    return replaced(result, model_state=at.model_state, model_calls=at.model_calls)
+
+
+def _steps_taken(state: SamplerState) -> Array:
+    """How many of `generate`'s steps each row has had. The one that fails a row gives no token."""
+    return state.lengths + (state.finish_reason == np.int32(FinishReason.INVALID))
+
+
+@placed_like_rows
+def _as_at(sampler: Sampler, lengths: Array, state: SamplerState, step: Array) -> list[Array]:
+    """The tokens and `done` that `generate` has after `step`."""
+    tokens = lax.dynamic_index_in_dim(state.generated, step, 1, keepdims=False)
+    ended = ~is_running(state.finish_reason) & (_steps_taken(state) <= step + 1)
+    return [
+        jnp.where(step < lengths, tokens, sampler._per_row("pad_id", len(lengths))),
+        ended.reshape(-1, state.width).all(1),
+    ]
+
+
+def _catch_up(
+    on_token: OnToken | None, sampler: Sampler, state: SamplerState, reported: Array
+) -> Array:
+    """Reports the steps that every row has reached or ended before. Gives their new number."""
+    if on_token is None:
+        return reported
+    # Counted from the budget's end, the slowest running row is the furthest.
+    left = jnp.where(is_running(state.finish_reason), sampler.max_new_tokens - state.lengths, 0)
+    behind, last = max_over_shards(left), jnp.maximum(max_over_shards(_steps_taken(state)), 1)
+    ready = jnp.where(behind > 0, sampler.max_new_tokens - behind, last)
+
+    def one(step: Array, _: None) -> None:
+        report(on_token, step, *_as_at(sampler, state.lengths, state, step))
+
+    lax.fori_loop(reported, ready, one, None)
+    return ready

@@ -1,0 +1,1 @@
+"""Guessing a row's next tokens."""

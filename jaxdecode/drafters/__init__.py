@@ -1,0 +1,7 @@
+"""Drafters, which guess the next tokens for `speculate` and `generate_many`."""
+
+from jaxdecode._decoding.rounds import Drafter
+from jaxdecode.drafters._draft_model import DraftModel
+from jaxdecode.drafters._lookup import Lookup
+
+__all__ = ["DraftModel", "Drafter", "Lookup"]

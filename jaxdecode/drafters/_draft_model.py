@@ -1,0 +1,185 @@
+"""Drafts drawn from a smaller model, under the target's noise."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxdecode._core.checks import as_logits, static_int
+from jaxdecode._core.placement import placed_like_rows, split_like
+from jaxdecode._core.pytree import pytree, static
+from jaxdecode._core.types import ModelState, Numbers, PyTree
+from jaxdecode._decoding import arguments
+from jaxdecode._decoding.model_state import Layout, checked_prefill, checked_result, latest_start
+from jaxdecode._decoding.rounds import (
+    ExtendFn,
+    PrefillFn,
+    RewindFn,
+    real_ids,
+    rewound,
+    within_cache,
+)
+from jaxdecode._decoding.rows import put_rows, take
+from jaxdecode._decoding.sampler import Sampler
+from jaxdecode._decoding.sampling.state import SamplerState
+from jaxdecode._ops.sampling.ranking import pad_last
+
+
+@pytree
+class _State:
+    model_state: PyTree
+    held: Array  # [rows]: the number of generated tokens that the model's state holds
+    layout: Layout
+
+
+@pytree
+class DraftModel:
+    """Proposes a smaller model's own draws, under the target's noise, settings and constraint.
+
+    The two models must share their token ids. The logits may differ in their padding.
+
+    Args:
+        extend_fn, model_state, state_axes, cache_start, rewind_fn: The smaller model's, as for
+            `speculate`. Its cache needs `num_drafts` spare slots too.
+        num_drafts: How many tokens to propose. Static.
+        prefill_fn: `prefill_fn(prompts[M, L]) -> (model_state, logits[M, V])`, with None as
+            `model_state`. `generate_many` needs this form.
+    """
+
+    extend_fn: ExtendFn[PyTree]
+    rewind_fn: RewindFn[PyTree] | None
+    prefill_fn: PrefillFn[PyTree] | None
+    model_state: PyTree
+    num_drafts: int = static()
+    # These two only describe the state, so they are kept in a form that can be hashed.
+    _state_axes: tuple[tuple[object, ...], Any] = static()
+    _latest_start: int | None = static()
+
+    def __init__(
+        self,
+        extend_fn: ExtendFn[ModelState],
+        model_state: ModelState | None,
+        num_drafts: int,
+        *,
+        state_axes: PyTree = 0,
+        cache_start: Numbers | None = None,
+        rewind_fn: RewindFn[ModelState] | None = None,
+        prefill_fn: PrefillFn[ModelState] | None = None,
+    ) -> None:
+        arguments.check_callable("extend_fn", extend_fn)
+        if prefill_fn is not None and model_state is not None:
+            raise ValueError("model_state must be None where prefill_fn makes the state")
+        self.extend_fn = arguments.as_pytree("extend_fn", extend_fn)
+        self.rewind_fn = arguments.as_pytree("rewind_fn", rewind_fn)
+        self.prefill_fn = arguments.as_pytree("prefill_fn", prefill_fn)
+        self.model_state = model_state
+        self.num_drafts = static_int("num_drafts", num_drafts, 1)
+        axes, structure = jax.tree.flatten(state_axes)
+        self._state_axes, self._latest_start = (tuple(axes), structure), latest_start(cache_start)
+
+    def init(self, sampler: Sampler, state: SamplerState, model_state: PyTree) -> _State:
+        """See `Drafter.init`."""
+        own, width, queued = self.model_state, state.width, state.entry is not None
+        if self.prefill_fn is not None:
+            if state.prompt is None:
+                raise ValueError("a DraftModel with prefill_fn needs a prompt")
+            (own, _), width = checked_prefill(self.prefill_fn, state.prompt), 1
+        elif queued and jax.tree.leaves(own):
+            raise ValueError(
+                "in generate_many a DraftModel takes prefill_fn, and None as its state"
+            )
+        axes, structure = self._state_axes
+        layout = Layout.of(
+            own,
+            jax.tree.unflatten(structure, axes),
+            self._latest_start,
+            batch_size=len(state.tokens) // width,
+            moves=width > 1 or queued,
+            max_new_tokens=sampler.max_new_tokens,
+            num_drafts=self.num_drafts,
+        )
+        if queued:
+            own = layout.empty(own, len(state.tokens))
+        own = layout.tile(own, width, sampler.implementation)
+        return _State(own, jnp.zeros_like(state.lengths), Layout(None, layout.axes))
+
+    def admit(self, draft_state: _State, slots: Array, prompts: Array) -> _State:
+        """See `Drafter`."""
+        own, layout = draft_state.model_state, draft_state.layout
+        if self.prefill_fn is not None:
+            own = layout.put(own, slots, checked_prefill(self.prefill_fn, prompts)[0])
+        return _State(own, _cleared(None, draft_state.held, slots), layout)
+
+    def propose(
+        self, draft_state: _State, sampler: Sampler, state: SamplerState, model_state: PyTree
+    ) -> tuple[_State, Array]:
+        """See `Drafter.propose`.
+
+        The first call of the model reads the tokens that it lacks. Where slots are overwritten,
+        those are at most two, since the last draft is never read. A state that is rewound drafts on
+        a copy, and so lacks all that the last round gave.
+        """
+        rewinds = self.rewind_fn is not None
+        start = within_cache(sampler, draft_state.held if rewinds else state.lengths - 2)
+        count = self.num_drafts + 1 if rewinds else 2
+        tokens = _window(sampler, start, state, count=count)
+        held = jnp.clip(state.lengths, start, start + count)
+        own, logits = self._extend(draft_state.model_state, tokens, start, held)
+        ahead, first = _draw(sampler, state, logits, jnp.maximum(held - start - 1, 0))
+
+        def next_draft(carry: tuple[PyTree, SamplerState], _: None) -> tuple[PyTree, Array]:
+            own, ahead = carry
+            start = jnp.maximum(ahead.lengths - 1, 0)
+            tokens = _window(sampler, start, ahead, count=1)
+            own, logits = self._extend(own, tokens, start, start + 1)
+            ahead, draft = _draw(sampler, ahead, logits, jnp.zeros_like(start))
+            return (own, ahead), draft
+
+        (drafted, _), rest = lax.scan(next_draft, (own, ahead), length=self.num_drafts - 1)
+        drafts = jnp.concatenate([first[None], rest]).T
+        return _State(own if rewinds else drafted, held, draft_state.layout), drafts
+
+    def _extend(
+        self, own: PyTree, tokens: Array, start: Array, held: Array
+    ) -> tuple[PyTree, Array]:
+        name = "the DraftModel's extend_fn"
+        own, logits = checked_result(name, self.extend_fn(own, tokens, start), own)
+        if as_logits(logits, f"the logits of {name}").shape[:-1] != tokens.shape:
+            raise ValueError(
+                f"{name} must return logits [rows, tokens, V] for tokens {tokens.shape}, "
+                f"got {logits.shape}"
+            )
+        if self.rewind_fn is not None:
+            own = rewound(self.rewind_fn, own, held)
+        return own, split_like(logits, tokens)
+
+
+@placed_like_rows
+def _window(sampler: Sampler, start: Array, state: SamplerState, *, count: int) -> Array:
+    """Each row's `count` tokens from `start` on, with a filler after its last."""
+    places = start[:, None] + np.arange(count, dtype=np.int32)[None]
+    return real_ids(
+        sampler, state, take(state.generated, places.clip(0, sampler.max_new_tokens - 1))
+    )
+
+
+@placed_like_rows
+def _logits_at(_: None, logits: Array, index: Array, *, width: int) -> Array:
+    chosen = logits if logits.shape[1] == 1 else take(logits, index[:, None])
+    return pad_last(chosen[..., :width], width, -np.inf)
+
+
+def _draw(
+    sampler: Sampler, state: SamplerState, logits: Array, index: Array
+) -> tuple[SamplerState, Array]:
+    """The state after a token drawn from `logits[r, index[r]]`, and that token or -1."""
+    logits = _logits_at(None, logits, index, width=state.logits_width)
+    after = sampler.verify(state, logits, np.zeros((len(logits), 0), np.int32))
+    return after, jnp.where(after.lengths > state.lengths, after.tokens, -1)
+
+
+@placed_like_rows
+def _cleared(_: None, held: Array, slots: Array) -> Array:
+    return put_rows(held, slots, jnp.zeros_like(slots))

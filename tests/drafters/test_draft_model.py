@@ -1,0 +1,60 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from support import jobs
+from support.jobs import CacheModel, L, assert_equal
+
+import jaxdecode as jd
+from jaxdecode.drafters import DraftModel
+
+KEY = jax.random.key(0)
+PROMPTS = jobs.random_prompts(np.random.default_rng(0), 2)
+SLOTS = L + 13 + 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("num_drafts", "prompts", "calls"), [(3, PROMPTS, 3), (1, None, 6)])
+def test_the_target_as_its_own_draft_is_always_accepted(num_drafts, prompts, calls, implementation):
+    model = CacheModel(jobs.table(0), SLOTS)
+    options = {"num_samples": 2, "top_p": 0.9, "presence_penalty": 0.5}
+    options |= {"constraint": jd.constraints.NoRepeatNgram(2), "implementation": implementation}
+    sampler = jd.Sampler(max_new_tokens=13, **options)
+    out = model.speculate(sampler, PROMPTS, key=KEY, drafter=model.as_drafter(num_drafts, prompts))
+    assert_equal(out, model.generate(sampler, PROMPTS, key=KEY))
+    assert out.model_calls == calls
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("width", [32, 48])
+def test_logits_may_be_padded_to_another_width(width, implementation):
+    def padded(to):
+        return CacheModel(
+            jnp.pad(jobs.table(0, 32), ((0, 0), (0, to - 32)), constant_values=9), SLOTS
+        )
+
+    sampler = jd.Sampler(max_new_tokens=13, vocab_size=32, implementation=implementation)
+    out = padded(40).speculate(
+        sampler, PROMPTS, key=KEY, drafter=padded(width).as_drafter(3, PROMPTS)
+    )
+    assert out.model_calls == 3
+    assert out.tokens.max() < 32
+
+
+def test_a_bad_argument_is_named():
+    model, sampler = CacheModel(jobs.table(0), SLOTS), jd.Sampler(max_new_tokens=13)
+    cache = model.prefill(PROMPTS)[0]
+
+    def run(drafter):
+        model.speculate(sampler, PROMPTS, key=KEY, drafter=drafter)
+
+    with pytest.raises(TypeError, match="extend_fn"):
+        DraftModel(None, cache, 2)
+    with pytest.raises(ValueError, match="num_drafts"):
+        DraftModel(model.extend, cache, 0)
+    with pytest.raises(ValueError, match="model_state must be None"):
+        DraftModel(model.extend, cache, 2, prefill_fn=model.prefill)
+    with pytest.raises(ValueError, match="cache_start must be at most 3 for 13 new tokens and 3"):
+        run(DraftModel(model.extend, cache[:, :-1], 3, **model.layout))
+    with pytest.raises(ValueError, match="DraftModel's extend_fn must return logits"):
+        run(DraftModel(lambda state, tokens, start: (state, np.zeros((2, 12))), None, 3))
