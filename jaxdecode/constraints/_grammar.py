@@ -1,81 +1,188 @@
 """Text that a context-free grammar accepts, through a host callback."""
 
 import functools
-import json
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Self, TypeAlias
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
 
-from jaxdecode._core.pytree import pytree, static
-from jaxdecode.constraints._arguments import blaming, read_vocabulary
+from jaxdecode._core.checks import pad_to
+from jaxdecode._core.pytree import pytree, replaced, static
+from jaxdecode._core.types import AnyArray, IdSets, PyTree
+from jaxdecode.constraints._arguments import TokenizerLike, blaming, per_entry, read_vocabulary
 from jaxdecode.constraints._bits import is_among
-from jaxdecode.constraints._compile.schema_reader import is_schema, load_schema
-from jaxdecode.constraints._host.matchers import Matchers
+from jaxdecode.constraints._entries import put_entries
+from jaxdecode.constraints._host.matchers import FREE, Matchers, matchers_for
+from jaxdecode.constraints._host.sources import KEY_BYTES, readings, register, source_of
 from jaxdecode.constraints._protocol import Builtin, State
-from jaxdecode.constraints._sequences import push
 
-# As in JsonSchema. Given free white space, a model can spend its whole budget on it.
-_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+Source: TypeAlias = str | bytes | bool | Mapping[str, object] | type
+
+# The columns of the state: the number of tokens, whether the last is EOS, whether a rule may name
+# EOS, the grammar's key, and the tokens.
+_LENGTH, _AT_EOS, _NAMES_EOS, _KEY = range(4)
+_TOKENS = _KEY + KEY_BYTES // 4
 
 
 @pytree
 class Grammar(Builtin):
-    """Allows the text of a Lark grammar or a JSON schema, which may be recursive.
+    """Allows the text of a Lark or GBNF grammar, or of a JSON schema.
 
     llguidance fills the masks on the host, so the device waits for Python at every step, and the
-    loop cannot be exported or captured as one CUDA graph. Each `Grammar` compiles a program of its
-    own: build it once.
+    loop cannot be exported or captured as one CUDA graph. A new grammar does not recompile.
 
     Args:
-      grammar: a grammar in llguidance's Lark syntax, or a schema in any form that `JsonSchema`
-        takes. Text that starts with `{` is a schema.
+      grammar: a grammar in llguidance's Lark syntax or in GBNF, a schema in any form that
+        `JsonSchema` takes, or llguidance's `{"grammars": [...]}`. A list gives each batch entry its
+        own, and None in it leaves that entry free.
       tokenizer: a `tokenizers.Tokenizer` or a Transformers tokenizer.
       eos_id: the id or ids that end the text. By default, the tokenizer's.
     """
 
+    # The state's columns from `_NAMES_EOS` to the tokens, for all entries or for each.
+    _entries: AnyArray
     _matchers: Matchers = static()
 
-    def __init__(self, grammar: Any, tokenizer: Any, *, eos_id: Any = None) -> None:
-        vocabulary = read_vocabulary(tokenizer, eos_id)
-        with blaming("grammar"):
-            self._matchers = Matchers(_as_lark(grammar), vocabulary)
+    def __init__(
+        self,
+        grammar: Source | Sequence[Source | None],
+        tokenizer: TokenizerLike,
+        *,
+        eos_id: IdSets | None = None,
+    ) -> None:
+        self._matchers = matchers_for(read_vocabulary(tokenizer, eos_id))
+        if not isinstance(grammar, list | tuple):
+            self._entries = self._read("grammar", grammar)
+        elif not grammar:
+            raise ValueError("grammar must have one item for each batch entry, got an empty list")
+        else:
+            self._entries = np.zeros((len(grammar), _TOKENS - _NAMES_EOS), np.int32)
+            for i, item in enumerate(grammar):
+                if item is not None:
+                    self._entries[i] = self._read(f"grammar[{i}]", item)
+
+    def _read(self, name: str, grammar: object) -> np.ndarray:
+        with blaming(name):
+            for source in (sources := readings(grammar)):
+                try:
+                    self._matchers.parser(key := register(source))
+                    break
+                except ValueError:
+                    if source is sources[-1]:
+                        raise
+        names_eos = self._matchers.spelling.may_name_eos(source)
+        return np.array([names_eos, *np.frombuffer(key, np.int32)], np.int32)
+
+    def __getstate__(self) -> tuple[dict[str, object], list[str]]:
+        """A key means nothing to another process without its source."""
+        if isinstance(self._entries, jax.core.Tracer):
+            return vars(self), []
+        keys = np.asarray(self._entries).reshape(-1, _TOKENS - _NAMES_EOS)[:, _KEY - _NAMES_EOS :]
+        return vars(self), [source_of(key) for key in {row.tobytes() for row in keys} - {FREE}]
+
+    def __setstate__(self, state: tuple[dict[str, object], list[str]]) -> None:
+        vars(self).update(state[0])
+        for source in state[1]:
+            register(source)
+
+    @property
+    def _eos(self) -> tuple[int, ...]:
+        return self._matchers.vocabulary.eos
+
+    @property
+    def _per_entry(self) -> bool:
+        return self._entries.ndim == 2
+
+    def _with_entries(self, slots: Array, other: Self | None) -> Self:
+        if not self._per_entry:
+            return self
+        if other is not None and other._matchers != self._matchers:
+            raise ValueError("Grammar must have the tokenizer and eos_id that the sampler's has")
+        new = None if other is None else other._entries
+        return replaced(self, _entries=put_entries("Grammar", self._entries, slots, new, 0))
 
     def _start(self, prompt: Array, logits_width: int, max_new_tokens: int) -> Array:
         self._check_width(self._matchers.vocabulary.largest_id, logits_width)
-        return jnp.full((len(prompt), max(max_new_tokens, 1)), -1, jnp.int32)
+        entries = per_entry("Grammar's list", self._entries, len(prompt), 1)
+        return jnp.pad(entries, ((0, 0), (_NAMES_EOS, max(max_new_tokens, 1))))
 
-    def _bitmask(self, state: State) -> Array:
-        shape = jax.ShapeDtypeStruct((len(state.rows), state.words), jnp.int32)
-        fill = functools.partial(self._matchers, words=state.words)
-        return jax.pure_callback(fill, shape, state.rows, vmap_method="expand_dims")
+    def _is_free(self, state: State) -> Array:
+        return (state.rows[:, _KEY:_TOKENS] == 0).all(1)
+
+    def _bitmask(self, state: State, eos_id: Array | None = None) -> Array:
+        # Each operand and result of a callback is a transfer of its own, so there is one of each.
+        rows = state.rows if eos_id is None else jnp.concatenate([state.rows, eos_id], 1)
+        fill = functools.partial(_masks, self._matchers, state.rows.shape[1])
+        shape = jax.ShapeDtypeStruct((len(rows), self._matchers.words), jnp.int32)
+        masks = jax.pure_callback(fill, shape, rows, vmap_method="expand_dims")
+        masks = pad_to(masks[:, : state.words], (len(rows), state.words), 0)
+        return jnp.where(self._is_free(state)[:, None], -1, masks)
+
+    def _guarded_bitmask(self, state: State, eos_id: Array) -> Array:
+        if type(self).bitmask is not Builtin.bitmask:  # A user's subclass has masks of its own.
+            return super()._guarded_bitmask(state, eos_id)
+        return self._run("_bitmask", state, eos_id)
 
     def _advance(self, state: State, tokens: Array) -> Array:
-        return push(state.rows, tokens)
+        rows, tokens = state.rows, tokens[:, None]
+        columns, length = jnp.arange(rows.shape[1], dtype=jnp.int32)[None], rows[:, :1]
+        moved = jnp.where(columns == _TOKENS + length, tokens, rows)
+        moved = jnp.where(columns == _LENGTH, length + 1, moved)
+        moved = jnp.where(columns == _AT_EOS, is_among(tokens, self._eos), moved)
+        return jnp.where((tokens < 0) | self._is_free(state)[:, None], rows, moved)
 
     def _done(self, state: State) -> Array:
         """True after EOS, so that the row ends even if the strategy does not know that id."""
-        return is_among(state.rows[:, -1], self._matchers.vocabulary.eos)
+        at_eos, named = state.rows[:, _AT_EOS] != 0, state.rows[:, _NAMES_EOS] != 0
+        # Where a rule names EOS the text may go on after it, which only the host knows.
+        return lax.cond(
+            (at_eos & named).any(),
+            lambda: at_eos & (~named | self._may_stop(state)),
+            lambda: at_eos,
+        )
 
     def _may_stop(self, state: State) -> Array:
-        word, bit = divmod(self._matchers.vocabulary.eos[0], 32)
-        return (self._bitmask(state)[:, word] >> bit) & 1 == 1
+        shape = jax.ShapeDtypeStruct((len(state.rows),), bool)
+        ask = functools.partial(_are_whole, self._matchers)
+        return jax.pure_callback(ask, shape, state.rows, vmap_method="expand_dims")
 
 
-def _as_lark(grammar: Any) -> str:
-    if isinstance(grammar, bytes):
-        grammar = grammar.decode()
-    if isinstance(grammar, str):
-        grammar = grammar.removeprefix("\ufeff")
-        if not grammar.lstrip().startswith("{"):
-            return grammar
-    elif not is_schema(grammar):
-        raise TypeError(
-            "expected one Lark grammar or JSON schema (text, a dict or a Pydantic model) for the "
-            f"whole batch, got {grammar!r:.60}"
-        )
-    schema = load_schema(grammar)
-    if not isinstance(schema, dict):
-        schema = {"allOf": [schema]}
-    return f"start: %json {json.dumps({'x-guidance': _LAYOUT} | schema)}"
+def _histories(rows: np.ndarray) -> list[bytes | None]:
+    """A row that was advanced past `max_new_tokens` has lost tokens, and so has failed."""
+    ends = (_TOKENS + rows[:, _LENGTH]).tolist()
+    return [
+        row[_KEY:end].tobytes() if end <= len(row) else None
+        for row, end in zip(rows, ends, strict=True)
+    ]
+
+
+def _are_whole(matchers: Matchers, operand: PyTree) -> np.ndarray:
+    rows = np.asarray(operand)
+    answers = matchers.answers(_histories(rows.reshape(-1, rows.shape[-1])))
+    return np.array([answer.whole for answer in answers], bool).reshape(rows.shape[:-1])
+
+
+def _masks(matchers: Matchers, columns: int, operand: PyTree) -> np.ndarray:
+    """For states of `columns`, each followed by the strategy's EOS ids. See `guarded_bitmask`."""
+    rows = np.asarray(operand)
+    flat = rows.reshape(-1, rows.shape[-1])
+    histories = _histories(flat[:, :columns])
+    answers = matchers.answers(histories)
+    masks = np.frombuffer(bytearray().join([answer.mask for answer in answers]), np.int32)
+    masks = masks.reshape(len(flat), matchers.words)
+
+    doubts = [
+        (row, token, history + np.int32(token).tobytes())
+        for row, eos_id in enumerate(flat[:, columns:].tolist())
+        for token in eos_id
+        if answers[row].allows(token) and not answers[row].whole and (history := histories[row])
+    ]
+    if doubts:
+        later = matchers.answers([history for _, _, history in doubts])
+        for (row, token, _), answer in zip(doubts, later, strict=True):
+            if not answer.whole:
+                masks[row, token >> 5] &= ~(np.int32(1) << (token & 31))
+    return masks.reshape(*rows.shape[:-1], matchers.words)

@@ -1,10 +1,13 @@
-"""`Grammar`: its masks, its matchers' lives and its errors."""
+"""`Grammar`: its forms, its masks and its errors."""
 
 import json
+import pickle
 import sys
+import typing
 
 import jax
 import numpy as np
+import pydantic
 import pytest
 from support.constraints import (
     EOS,
@@ -13,6 +16,7 @@ from support.constraints import (
     PYTHIA,
     T5,
     accepts,
+    build_tokenizer,
     codec,
     fallback_tokenizer,
     hub_tokenizer,
@@ -20,11 +24,12 @@ from support.constraints import (
     masks_along,
     spell,
 )
-from support.table_model import TableModel
 
 import jaxdecode as jd
 from jaxdecode.constraints import Grammar, Regex
+from jaxdecode.constraints._entries import with_entries
 from jaxdecode.constraints._host import matchers as _matchers
+from jaxdecode.constraints._host import sources
 
 pytest.importorskip("llguidance")
 
@@ -82,43 +87,130 @@ def test_forbidden_tokens_leave_nothing_allowed():
     assert not allowed[:, 1:].any()
 
 
-def test_matchers_fork_with_beams_and_are_freed(implementation, monkeypatch):
-    pytest.importorskip("outlines_core")
-    pattern = "(ab|ba|c[ab]c){4,9}"
-    model, tokenizer = TableModel(FALLBACK_SIZE), fallback_tokenizer()
-    grammar = Grammar(f"start: /{pattern}/", tokenizer)
-    matchers, fed = grammar._matchers, []
-    extend = matchers._extend
+def allowed_along(grammar, pieces, path):
+    """The names of the tokens allowed after each prefix of `path`, and whether it is done."""
+    names = ["<unk>", "<s>", "</s>", *pieces]
+    path = list(map(names.index, path))
+    allowed, done = masks_along(Grammar(grammar, build_tokenizer(pieces)), [path], len(names))
+    return [{names[i] for i in ids(step)} for step in allowed[0]], done[0].tolist()
 
-    def counting(matcher, history, seen):
-        fed.append(len(history) - seen)
-        return extend(matcher, history, seen)
 
-    monkeypatch.setattr(matchers, "_extend", counting)
-    # The test fires the timer itself.
-    monkeypatch.setattr(_matchers, "IDLE_SECONDS", 3600)
+@pytest.mark.parametrize("eos", ["</s>", "<[2]>"])
+def test_a_rule_may_name_eos(eos):
+    allowed, done = allowed_along(f'start: "a" {eos} "b" {eos}', "ab", ["a", "</s>", "b", "</s>"])
+    assert allowed[:4] == [{"a"}, {"</s>"}, {"b"}, {"</s>"}]
+    assert done == [False] * 4 + [True]
 
-    def search(constraint):
-        strategy = jd.BeamSearch(
-            num_beams=4,
-            max_new_tokens=30,
-            eos_id=EOS,
-            constraint=constraint,
-            implementation=implementation,
-        )
-        return jax.device_get(jd.generate(strategy, model.step_fn, *model.prefill([[1], [2]])))
 
-    got, expected = search(grammar), search(Regex(pattern, tokenizer))
-    assert (got.finish_reason == jd.FinishReason.EOS).all()
-    np.testing.assert_array_equal(got.tokens, expected.tokens)
-    assert max(fed) == 1  # No history was replayed.
+def test_a_rule_may_name_a_token_that_is_not_special():
+    pieces = ["a", "<think>", "</think>", "<", "b"]
+    lark = 'start: <think> /[^b]*/ </think> "b" // <a>\n | "<think>" "<"'
+    allowed, _ = allowed_along(lark, pieces, ["<think>", "a", "</think>", "b"])
+    assert allowed[0] == {"<think>", "<"}
+    assert allowed[2:] == [set(pieces) - {"b"}, {"b"}, {"</s>"}]
 
-    assert 0 < len(matchers._cache) <= 16 * 8
-    for _ in range(2):
-        matchers._timer.cancel()
-        matchers._timer.function()
-    assert not matchers._cache
-    assert matchers._timer is None
+
+@pytest.mark.parametrize(
+    ("lark", "path", "expected"),
+    [
+        ('start: <[4]> "a"', ["▁yes", "a"], [{"▁", "▁yes"}, {"a"}, {"</s>"}]),
+        ('start: <[3]> "a"', ["▁", "a"], [{"▁"}, {"a"}, {"</s>"}]),
+        ('start: <[^0-2,4]> "a"', ["a", "a"], [{"▁", "a"}, {"a"}, {"</s>"}]),
+        # After a lone "▁", which spells nothing there, no token could go on.
+        ('start: "yes" "a"', ["▁yes", "a"], [{"▁yes"}, {"a"}, {"</s>"}]),
+    ],
+)
+def test_the_first_sentencepiece_token(lark, path, expected):
+    assert allowed_along(lark, ["▁", "▁yes", "a"], path)[0] == expected
+
+
+def verdicts(grammar, texts):
+    return accepts(Grammar(grammar, fallback_tokenizer()), list(map(spell, texts)))
+
+
+def test_gbnf():
+    nested = '# Sums.\r\nroot ::= term ("+" term)*\r\nterm ::= [0-9]{1,2} | "(" root ")"\r\n'
+    assert verdicts(nested, ["1+(23+4)", "123", "(1", "7"]) == [True, False, False, True]
+    assert verdicts('root ::= ("in" | "inner") "net"?', ["innet", "inner", "inn"]) == [1, 1, 0]
+
+
+def test_the_lexer_does_not_back_up_between_lexemes():
+    assert verdicts('start: ("in" | "inner") "net"?', ["innet"]) == [False]
+    assert verdicts('start: WORD\nWORD: ("in" | "inner") "net"?', ["innet"]) == [True]
+
+
+def test_llguidances_list_of_grammars():
+    parts = [{"lark_grammar": 'start: "n=" @n'}, {"name": "n", "json_schema": {"type": "integer"}}]
+    for source in ({"grammars": parts}, json.dumps({"grammars": parts})):
+        assert verdicts(source, ["n=12", "12", "n=x"]) == [True, False, False]
+
+
+def test_a_schemas_own_options_keep_the_bound_on_white_space():
+    schema, texts = {"type": "array", "items": {"const": 1}}, ["[1,1]", "[1, 1]", "[1,   1]"]
+    assert verdicts(schema | {"x-guidance": {"lenient": True}}, texts) == [True, True, False]
+    assert verdicts(schema | {"x-guidance": {"item_separator": ","}}, texts) == [True, False, False]
+    assert verdicts(schema | {"x-guidance": {"whitespace_flexible": True}}, texts) == [True] * 3
+
+
+class Leaf(pydantic.BaseModel):
+    kind: typing.Literal["leaf"] = "leaf"
+
+
+class Branch(pydantic.BaseModel):
+    kind: typing.Literal["branch", "root"]
+    next: typing.Annotated[typing.Union[Leaf, "Branch"], pydantic.Field(discriminator="kind")]
+
+
+def test_a_tagged_one_of_of_references():
+    nested = '{"kind":"root","next":{"kind":"branch","next":%s}}'
+    texts = [nested % inner for inner in ('{"kind":"leaf"}', "{}", '{"kind":"root"}')]
+    assert verdicts(Branch, texts) == [True, False, False]
+    overlapping = Branch.model_json_schema()
+    overlapping["$defs"]["Leaf"]["properties"]["kind"] = {"const": "root"}
+    with pytest.raises(ValueError, match="oneOf"):
+        Grammar(overlapping, fallback_tokenizer())
+
+
+def test_each_entry_has_its_own_grammar_or_none():
+    tokenizer = build_tokenizer("ab")
+    constraint = Grammar(['start: "a"', None, 'root ::= "b"+'], tokenizer)
+    allowed, done = masks_along(constraint, [[3, EOS], [69, EOS], [4, EOS]], 70)
+    assert [ids(step) for step in allowed[:, 1]] == [{EOS}, set(range(70)), {4, EOS}]
+    assert done[:, 2].tolist() == [True, False, True]
+
+    slots = np.array([1, 3], np.int32)
+    constraint = with_entries(constraint, slots, Grammar('start: "b"', tokenizer))
+    constraint = with_entries(constraint, slots - 1, None)
+    allowed, _ = masks_along(constraint, [[3, EOS]] * 3, 70)
+    assert [len(ids(step)) for step in allowed[:, 0]] == [70, 1, 70]
+    with pytest.raises(ValueError, match="tokenizer and eos_id"):
+        with_entries(constraint, slots, Grammar('start: "a"', tokenizer, eos_id=1))
+
+
+def test_a_new_or_unpickled_grammar_does_not_recompile(monkeypatch):
+    traces = []
+
+    @jax.jit
+    def first_mask(constraint):
+        traces.append(None)
+        return constraint.bitmask(constraint.init(1, 1, 32, None, 4))[0, 0]
+
+    with monkeypatch.context() as another_process:
+        another_process.setattr(sources, "_SOURCES", {})
+        saved = pickle.dumps(Grammar('start: "c" "pickled"?', build_tokenizer("abc")))
+    _matchers.matchers_for.cache_clear()
+    for token, lark in [(3, 'start: "a"'), (4, 'start: "b" | "bb"')]:
+        # Only the leaves survive.
+        assert first_mask(jax.device_get(Grammar(lark, build_tokenizer("abc")))) == 1 << token
+    assert first_mask(pickle.loads(saved)) == 1 << 5
+    assert len(traces) == 1
+
+
+@pytest.mark.hub
+@pytest.mark.slow
+def test_a_tokenizer_that_cannot_spell_the_text_is_named():
+    with pytest.raises(ValueError, match=r"tokenizer cannot spell its text.*'\{'"):
+        Grammar({"type": "object"}, hub_tokenizer(T5))
 
 
 def test_a_lost_matcher_is_replayed():
@@ -138,7 +230,12 @@ def test_a_lost_matcher_is_replayed():
         ({"type": "array", "uniqueItems": True}, ValueError, "grammar: .*uniqueItems"),
         ('{"type": }', ValueError, "grammar: not valid JSON"),
         (3, TypeError, "grammar: expected"),
-        (['start: "a"'] * 2, TypeError, "grammar: expected one Lark grammar .* whole batch"),
+        (['start: "a"', "start: b"], ValueError, r"grammar\[1\]: "),
+        ([], ValueError, "empty list"),
+        ("root ::= missing", ValueError, "grammar: not valid GBNF: .*missing"),
+        ({"grammars": [{}]}, ValueError, "grammar: each of 'grammars' needs"),
+        ({"grammars": []}, ValueError, "grammar: "),
+        ("start: <absent>", ValueError, "grammar: .*absent"),
     ],
 )
 def test_bad_grammars_are_named(grammar, error, message):
@@ -148,5 +245,6 @@ def test_bad_grammars_are_named(grammar, error, message):
 
 def test_the_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "llguidance", None)
+    _matchers.matchers_for.cache_clear()
     with pytest.raises(ImportError, match=r"jaxdecode\[grammar\]"):
         Grammar(BRACKETS, fallback_tokenizer())

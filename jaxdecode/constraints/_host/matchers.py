@@ -1,145 +1,172 @@
 """The host's half of `Grammar`: the mask that follows a history of tokens, from llguidance.
 
-The mask is a pure function of the history, which lives on the device and follows its beam there.
-Matchers are only a cache: a history takes over its parent's matcher, or a copy where the beam has
-forked, and any that is missing is replayed from the start.
+A *history* is a grammar's key and then its tokens, as bytes. It lives on the device and follows its
+row there, and the mask is a pure function of it. Everything here is a cache. A new history takes
+over the cursor that served its parent, and moves it back first if it has run ahead on a draft.
+Where histories fork, the cursor is copied. One with no known ancestor is replayed from the start.
 """
 
 import collections
-import dataclasses
 import functools
 import threading
-from typing import Any
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
 from jaxdecode.constraints._arguments import import_extra
-from jaxdecode.constraints._compile.vocabulary import Vocabulary, pack
+from jaxdecode.constraints._compile.vocabulary import Vocabulary
+from jaxdecode.constraints._host.parser import Cursor, Parser, Spelling
+from jaxdecode.constraints._host.sources import KEY_BYTES, source_of
 
-# A compiled loop gives no sign that it has ended, so matchers are freed once they lie unused.
+# A compiled loop gives no sign that it has ended, so the cache is freed once it lies unused.
 IDLE_SECONDS = 2.0
-# Rows may come in several calls a step, one for each device; the rest is for beams that died.
-_KEPT_PER_ROW = 16
+# The cache holds this many histories for each row of the largest call. Each replay shows that
+# other loops share it, and adds as many, up to the limit.
+_KEPT_PER_ROW, _LEAST_KEPT, _MOST_ADDED = 4, 64, 16384
+_KEPT_PARSERS = 256
+# How far back to look for an ancestor, in a loop that takes several tokens between two masks.
+_ANCESTORS = 64
 
-History = tuple[int, ...]
+FREE = bytes(KEY_BYTES)  # The key of an entry with no grammar.
 
 
-class _Spelling:
-    """A vocabulary as llguidance takes it, with more ids for tokens as they read at the start."""
+class Answer(NamedTuple):
+    """What follows a history."""
 
-    bos_token_id = None
+    mask: bytes
+    whole: bool
+    cursor: Cursor | None = None  # It has been here. None if no token can follow.
 
-    def __init__(self, vocabulary: Vocabulary) -> None:
-        # To llguidance, a token that starts with 0xFF is special.
-        self.tokens = [
-            piece or b"\xff" + vocabulary.special.get(i, f"<[{i}]>").encode()
-            for i, piece in enumerate(vocabulary.pieces)
-        ]
-        self.eos_token_id = vocabulary.eos[0]
-        self.first_ids = np.arange(len(self.tokens))
-        self.silent = np.array([piece == b"" for piece in vocabulary.first_pieces])
-        for i, piece in enumerate(vocabulary.first_pieces):
-            if piece and piece != vocabulary.pieces[i]:
-                self.first_ids[i] = len(self.tokens)
-                self.tokens.append(piece)
-
-    def __call__(self, text: bytes) -> list[int]:
-        """llguidance encodes text only to force tokens, which `Grammar` turns off."""
-        return []
+    def allows(self, token: int) -> bool:
+        return 0 <= token < 8 * len(self.mask) and bool(self.mask[token >> 3] >> (token & 7) & 1)
 
 
 @functools.lru_cache(maxsize=4)
-def _tokenizer(vocabulary: Vocabulary) -> tuple[_Spelling, Any]:
-    llguidance, spelling = import_extra("llguidance", "grammar"), _Spelling(vocabulary)
-    return spelling, llguidance.LLTokenizer(llguidance.TokenizerWrapper(spelling))
-
-
-@dataclasses.dataclass(frozen=True)
-class _Entry:
-    matcher: Any  # None after EOS
-    mask: np.ndarray
+def matchers_for(vocabulary: Vocabulary) -> "Matchers":
+    return Matchers(vocabulary)
 
 
 class Matchers:
-    """Maps histories `[rows, T]`, padded on the left with -1, to masks `[rows, words]`."""
+    """Answers for the histories of all grammars over one vocabulary.
 
-    def __init__(self, lark: str, vocabulary: Vocabulary) -> None:
-        llguidance = import_extra("llguidance", "grammar")
+    Two for the same vocabulary are equal, so a program compiled with one serves the other.
+    """
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
         self.vocabulary = vocabulary
-        self._spelling, tokenizer = _tokenizer(vocabulary)
-        # Forcing would allow just one tokenization of text that the grammar fixes.
-        lark += '\n%llguidance {"no_forcing": true}\n'
-        limits = llguidance.LLParserLimits(verbose_errors=False)
-        self._fresh = llguidance.LLMatcher(tokenizer, lark, log_level=0, limits=limits)
-        self._size = len(vocabulary.pieces)
-        self._in_vocabulary = pack(np.ones(self._size, bool))
-        self._eos = pack(np.isin(np.arange(self._size), vocabulary.eos))
-        self._opening = self._mask(self._fresh, opening=True)
-        if self._fresh.is_error():
-            raise ValueError(self._fresh.get_error().strip())
-        self._cache: collections.OrderedDict[History, _Entry] = collections.OrderedDict()
+        self.words = -(-len(vocabulary.pieces) // 32)
+        self.parser = functools.lru_cache(_KEPT_PARSERS)(self._compile)
+        self._dead = Answer(bytes(4 * self.words), False)
+        self._cache: collections.OrderedDict[bytes, Answer] = collections.OrderedDict()
+        self._kept, self._added = _LEAST_KEPT, 0
         self._lock = threading.Lock()
         self._used = False
         self._timer: threading.Timer | None = None
 
-    def __call__(self, histories: Any, words: int) -> np.ndarray:
-        histories = np.asarray(histories)
-        *rows, length = histories.shape
-        flat = histories.reshape(np.prod(rows), length)
-        keys = [tuple(row[row >= 0].tolist()) for row in flat]
-        masks = np.zeros((len(keys), words), np.int32)
+    def __hash__(self) -> int:
+        return hash(self.vocabulary.digest)
+
+    def __eq__(self, other: object) -> bool:
+        ours = self.vocabulary
+        return isinstance(other, Matchers) and (
+            (ours.digest, ours.eos) == (other.vocabulary.digest, other.vocabulary.eos)
+        )
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return matchers_for, (self.vocabulary,)
+
+    @functools.cached_property
+    def spelling(self) -> Spelling:
+        return Spelling(self.vocabulary)
+
+    def _compile(self, key: bytes) -> Parser:
+        return Parser(source_of(key), self.spelling)
+
+    def answers(self, histories: list[bytes | None]) -> list[Answer]:
+        """None stands for a history that has failed."""
         with self._lock:
-            entries = self._entries(keys)
+            cache, missing = self._cache, set()
+            for history in filter(None, histories):
+                if history in cache:
+                    cache.move_to_end(history)
+                else:
+                    missing.add(history)
+            for wave in _waves(missing):
+                self._fill(wave)
+            found = [self._dead if history is None else cache[history] for history in histories]
+
+            self._kept = max(self._kept, _KEPT_PER_ROW * len(histories))
+            while len(cache) > self._kept + self._added:
+                cache.popitem(last=False)
             self._used = True
             if self._timer is None:
                 self._watch()
-        for mask, key in zip(masks, keys, strict=True):
-            mask[: len(self._eos)] = entries[key].mask[:words]
-        return masks.reshape(*rows, words)
+        return found
 
-    def _entries(self, keys: list[History]) -> dict[History, _Entry]:
-        cache = self._cache
-        entries = {key: cache.pop(key) for key in dict.fromkeys(keys) if key in cache}
-        missing = [key for key in dict.fromkeys(keys) if key not in entries]
-        heirs = collections.Counter(key[:-1] for key in missing)
-        for key in missing:
-            parent = key[:-1]
-            heirs[parent] -= 1
-            if parent not in cache:
-                entries[key] = self._extend(self._fresh.deep_copy(), key, 0)
-                continue
-            matcher = cache[parent].matcher if heirs[parent] else cache.pop(parent).matcher
-            if heirs[parent] and matcher is not None:
-                matcher = matcher.deep_copy()
-            entries[key] = self._extend(matcher, key, len(parent))
-        cache.update(entries)
-        while len(cache) > _KEPT_PER_ROW * len(keys):
-            cache.popitem(last=False)
-        return entries
+    def _fill(self, wave: list[bytes]) -> None:
+        """Answers histories of which none is another's parent."""
+        taken: set[Cursor] = set()
+        # All forks are made before any cursor moves.
+        starts = [(history, self._start(history, taken)) for history in wave]
+        running = []
+        for history, start in starts:
+            if isinstance(start, Answer):
+                self._cache[history] = start
+            elif (ended := start.move(history[KEY_BYTES:])) is None:
+                running.append((history, start))
+            else:
+                eos = self.spelling.eos_mask.tobytes()
+                self._cache[history] = Answer(eos, True) if ended else self._dead
+        if running:
+            found = self._compute([cursor for _, cursor in running])
+            self._cache.update(zip((history for history, _ in running), found, strict=True))
 
-    def _extend(self, matcher: Any, history: History, seen: int) -> _Entry:
-        """Feeds `matcher`, which has had `seen` tokens, the rest of `history`."""
-        nothing = _Entry(None, np.zeros_like(self._eos))
-        for i, token in enumerate(history[seen:], seen):
-            if matcher is None or token >= self._size:
-                return nothing
-            if token in self.vocabulary.eos:
-                return _Entry(None, self._eos) if matcher.is_accepting() else nothing
-            if i == 0 and self._spelling.silent[token]:
-                continue
-            if not matcher.consume_token(token if i else int(self._spelling.first_ids[token])):
-                return nothing
-        return _Entry(matcher, self._mask(matcher) if history else self._opening)
+    def _start(self, history: bytes, taken: set[Cursor]) -> Answer | Cursor:
+        """The answer if it needs no cursor, or else a cursor that this history alone may move."""
+        key = history[:KEY_BYTES]
+        if history == FREE:
+            return Answer(b"\xff" * 4 * self.words, True)
+        if history == key:
+            parser = self.parser(key)
+            mask = parser.opening | self.spelling.eos_mask * parser.accepts_empty
+            return Answer(mask.tobytes(), parser.accepts_empty)
 
-    def _mask(self, matcher: Any, opening: bool = False) -> np.ndarray:
-        mask = np.frombuffer(matcher.compute_bitmask(), "<i4")
-        if matcher.is_error():  # It met one of llguidance's limits.
-            return np.zeros_like(self._eos)
-        if opening:
-            allowed = np.unpackbits(mask.view(np.uint8), bitorder="little").view(bool)
-            mask = pack(allowed[self._spelling.first_ids] | self._spelling.silent)
-        mask = mask[: len(self._eos)] & self._in_vocabulary
-        return mask | self._eos if matcher.is_accepting() else mask & ~self._eos
+        for end in range(len(history) - 4, KEY_BYTES - 1, -4)[:_ANCESTORS]:
+            if (known := self._cache.get(history[:end])) is not None:
+                break
+        else:
+            self._added = min(self._added + _KEPT_PER_ROW, _MOST_ADDED)
+            return Cursor(self.parser(key))
+        if not known.allows(memoryview(history)[end : end + 4].cast("i")[0]):
+            return self._dead
+        if end == KEY_BYTES:
+            return Cursor(self.parser(key))
+        if (cursor := known.cursor) is None:
+            return self._dead
+        if cursor.matcher.is_error():  # A later history met one of llguidance's limits.
+            return Cursor(cursor.parser)
+        is_ours = cursor.parser.rewinds and cursor.text.startswith(history[KEY_BYTES:end])
+        if cursor in taken or not is_ours:
+            return cursor.copy()
+        taken.add(cursor)
+        return cursor
+
+    def _compute(self, cursors: list[Cursor]) -> list[Answer]:
+        """Fills the masks on several threads."""
+        spelling = self.spelling
+        masks = np.empty((len(cursors), -(-len(spelling.tokens) // 32)), np.int32)
+        _parallel_fill()([(cursor.matcher, row) for row, cursor in enumerate(cursors)], masks)
+        masks = masks[:, : self.words]
+        masks[:, -1] &= spelling.real_mask[-1]
+        whole = [cursor.matcher.is_accepting() for cursor in cursors]
+        if any(whole):
+            masks[whole] |= spelling.eos_mask
+        return [
+            # In error if it met one of llguidance's limits, or if no token can follow.
+            self._dead if cursor.matcher.is_error() else Answer(mask.tobytes(), ends, cursor)
+            for cursor, mask, ends in zip(cursors, masks, whole, strict=True)
+        ]
 
     def _watch(self) -> None:
         self._timer = threading.Timer(IDLE_SECONDS, self._free_if_idle)
@@ -153,4 +180,20 @@ class Matchers:
                 self._watch()
             else:
                 self._cache.clear()
-                self._timer = None
+                self._kept, self._added, self._timer = _LEAST_KEPT, 0, None
+
+
+@functools.cache
+def _parallel_fill() -> Callable[[list[tuple[object, int]], np.ndarray], None]:
+    fill = import_extra("llguidance.numpy", "grammar").fill_next_token_bitmask_par
+    return functools.partial(fill, import_extra("llguidance", "grammar").LLExecutor())
+
+
+def _waves(histories: set[bytes]) -> list[list[bytes]]:
+    """Groups histories so that each comes after its parent."""
+    depths: dict[bytes, int] = {}
+    waves = collections.defaultdict(list)
+    for history in sorted(histories, key=len):
+        depths[history] = depths.get(history[:-4], -1) + 1
+        waves[depths[history]].append(history)
+    return list(waves.values())

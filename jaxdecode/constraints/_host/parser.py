@@ -1,0 +1,172 @@
+"""A grammar compiled by llguidance, and cursors that move about in its texts."""
+
+import json
+import re
+from typing import Any, Self
+
+import numpy as np
+
+from jaxdecode.constraints._arguments import import_extra
+from jaxdecode.constraints._compile.vocabulary import Vocabulary, pack
+
+# Lark's strings, patterns and comments, which are passed over, and its references to tokens.
+_LARK = re.compile(
+    r'"(?:\\.|[^"\\])*"|(?://|#).*|/(?:\\.|[^/\\])+/'
+    r"|<\[(?P<ids>\^?[\d,\- ]+)\]>|(?P<name><[^<>\s]+>)"
+)
+# llguidance allows the tokens of such a class at once, where all of them fit. Its own classes have
+# too few lengths for a string near its `maxLength`, whose mask then takes a walk over every token.
+_SLICES = [
+    r"[\x20\x0A\x0D\x09]+",
+    *(rf'[^"\\\x00-\x1F\x7F]{{1,{length}}}' for length in (4, 6, 8, 10, 12, 16, 30, "")),
+]
+
+
+class Spelling:
+    """A vocabulary as llguidance takes it.
+
+    After the real ids come twins for the tokens that read differently at the start of a text, and
+    then an EOS of llguidance's own, so that a rule can name the real ones.
+    """
+
+    bos_token_id = None
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self.vocabulary, self.size = vocabulary, len(vocabulary.pieces)
+        # To llguidance, a token that starts with 0xFF is special.
+        self.tokens = [
+            piece or b"\xff" + vocabulary.special.get(i, f"<[{i}]>").encode()
+            for i, piece in enumerate(vocabulary.pieces)
+        ]
+        first = vocabulary.first_pieces
+        self.twinned = [i for i, piece in enumerate(vocabulary.pieces) if piece != first[i]]
+        self.first_ids = np.arange(self.size)
+        self.first_ids[self.twinned] = self.size + np.arange(len(self.twinned))
+        self.tokens += [first[i] or b"\xff<[%d]>" % i for i in self.twinned]
+        self.silent = np.array([piece == b"" for piece in first])
+        self.eos_token_id = len(self.tokens)
+        self.tokens.append(b"\xff<[end]>")
+
+        self.eos_mask = pack(np.isin(np.arange(self.size), vocabulary.eos))
+        self.real_mask = pack(np.ones(self.size, bool))
+        self.llguidance = import_extra("llguidance", "grammar")
+        wrapper = self.llguidance.TokenizerWrapper(self)
+        self.tokenizer = self.llguidance.LLTokenizer(wrapper, slices=_SLICES)
+
+    def __call__(self, text: bytes) -> list[int]:
+        """llguidance encodes text only to force tokens, which `Parser` turns off."""
+        return []
+
+    def respelled(self, lark: str) -> str:
+        """`lark` with ids for the named tokens that are not special, and with every id's twin."""
+        return _LARK.sub(self._respell, lark)
+
+    def _respell(self, match: re.Match[str]) -> str:
+        ids, name = match["ids"], match["name"]
+        if name and name not in self.vocabulary.special.values():
+            pieces = self.vocabulary.pieces
+            ids = str(pieces.index(name.encode())) if name.encode() in pieces else None
+        if not ids:
+            return match[0]
+        for low, high in re.findall(r"(\d+)(?: *- *(\d+))?", ids):
+            start, stop = np.searchsorted(self.twinned, [int(low), int(high or low) + 1])
+            ids += f",{self.size + start}-{self.size + stop - 1}" if start < stop else ""
+        return f"<[{ids}]>"
+
+    def may_name_eos(self, source: str) -> bool:
+        names = (self.vocabulary.special.get(i, "") for i in self.vocabulary.eos)
+        texts = [item["lark_grammar"] for item in json.loads(source)]
+        return any(mark in text for mark in ("<[", *filter(None, names)) for text in texts)
+
+
+class Parser:
+    """Compiles a source from `sources.readings`, or raises a `ValueError`.
+
+    Attributes:
+        opening, accepts_empty: The packed mask at a text's start, and whether it may end there.
+        rewinds: Whether llguidance can take tokens back, which some lexemes' options rule out.
+    """
+
+    def __init__(self, source: str, spelling: Spelling) -> None:
+        self.spelling, items = spelling, json.loads(source)
+        for item in items:
+            # Forcing would allow just one tokenization of text that the grammar fixes.
+            options = '\n%llguidance {"no_forcing": true}\n'
+            item["lark_grammar"] = spelling.respelled(item["lark_grammar"]) + options
+        self._text = json.dumps({"grammars": items})
+        self.fresh = self._matcher(spelling.tokenizer)
+        allowed = _allowed(self.fresh)
+        if self.fresh.is_error():
+            raise ValueError(self._explained(self.fresh.get_error().strip()))
+
+        self.accepts_empty = self.fresh.is_accepting()
+        # A token that spells nothing at the start must leave some way on.
+        goes_on = self.accepts_empty or allowed[: spelling.size].any()
+        self.opening = pack(allowed[spelling.first_ids] | (spelling.silent & goes_on))
+        probe, token = self.fresh.deep_copy(), int(allowed.argmax())
+        self.rewinds = probe.consume_token(token) and probe.rollback(1)
+
+    def _matcher(self, tokenizer: object) -> Any:
+        llguidance = self.spelling.llguidance
+        limits = llguidance.LLParserLimits(verbose_errors=False)
+        return llguidance.LLMatcher(tokenizer, self._text, log_level=0, limits=limits)
+
+    def _explained(self, error: str) -> str:
+        if not error.startswith("NoExtensionBias"):
+            return error
+        first = np.flatnonzero(
+            _allowed(self._matcher(self.spelling.llguidance.LLTokenizer("byte")))
+        )
+        found = bytes(first[first < 256].tolist())
+        needed = f", which begins with one of {found!r:.60}" if found else ""
+        return f"the tokenizer cannot spell its text{needed}"
+
+
+def _allowed(matcher: Any) -> np.ndarray:
+    mask = np.frombuffer(matcher.compute_bitmask(), np.uint8)
+    return np.unpackbits(mask, bitorder="little").view(bool)
+
+
+class Cursor:
+    """One of llguidance's matchers, with the tokens that it has had as int32 bytes."""
+
+    def __init__(self, parser: Parser, matcher: Any = None, text: bytes = b"") -> None:
+        self.parser, self.text = parser, text
+        self.matcher = (parser.fresh if matcher is None else matcher).deep_copy()
+
+    def copy(self) -> Self:
+        return type(self)(self.parser, self.matcher, self.text)
+
+    def move(self, text: bytes) -> bool | None:
+        """Goes to the end of `text`. True if it ended with EOS, False if it failed, else None."""
+        tokens, start = memoryview(text).cast("i"), len(self.text) // 4
+        if not text.startswith(self.text):
+            shared = min(len(text), len(self.text)) // 4
+            ours, theirs = (np.frombuffer(x, np.int32, shared) for x in (self.text, text))
+            kept = int(np.append(ours != theirs, True).argmax())
+            if not (kept and self.parser.rewinds and self.matcher.rollback(start - kept)):
+                self.matcher, kept = self.parser.fresh.deep_copy(), 0
+            start = kept
+        outcome, start = self._feed(tokens, start)
+        self.text = text[: 4 * start]
+        return outcome
+
+    def _feed(self, tokens: memoryview, start: int) -> tuple[bool | None, int]:
+        """`move`'s result, and the number of tokens that the matcher then has."""
+        matcher, spelling = self.matcher, self.parser.spelling
+        for i in range(start, len(tokens)):
+            token = tokens[i]
+            is_eos, is_last = token in spelling.vocabulary.eos, i + 1 == len(tokens)
+            if is_eos and matcher.is_accepting():
+                return is_last, i
+            if token >= spelling.size:
+                return False, i
+            if i == 0:
+                silent, token = spelling.silent[token], int(spelling.first_ids[token])
+                if silent and not matcher.validate_tokens([token]):
+                    continue
+            if not matcher.consume_token(token):
+                return False, i
+            if is_eos and matcher.is_accepting():  # A rule named it.
+                return is_last, i + 1
+        return None, len(tokens)

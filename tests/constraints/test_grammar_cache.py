@@ -1,0 +1,143 @@
+"""`Grammar`'s cache on the host: it changes no mask, and its work is linear in the text."""
+
+import collections
+import concurrent.futures
+
+import jax
+import numpy as np
+import pytest
+from support.constraints import EOS, FALLBACK_SIZE, build_tokenizer, fallback_tokenizer, unpack
+from support.table_model import TableModel
+
+import jaxdecode as jd
+from jaxdecode.constraints import Grammar, Regex
+from jaxdecode.constraints._host import matchers as host
+from jaxdecode.constraints._host import sources
+from jaxdecode.constraints._host.parser import Cursor
+
+pytest.importorskip("llguidance")
+
+PIECES = ["▁", "▁a", "a", "b", "ab", "(", ")", ")(", "((", "<t>", '"', "[", "]", ",", '","', "1"]
+ENDLESS = 'start: item+\nitem: "(" item* ")" | /[ab ]/'
+GRAMMARS = {
+    "brackets": ENDLESS,
+    "named tokens": 'start: (<t> /[ab ]*/ <s> | "(" </s> ")" | <[3-4]> "1")+',
+    "a lexeme that cannot be rewound": 'start: ("(" word ")")+\nword[max_tokens=3]: /[ab]*/',
+    "schema": {"type": "array", "items": {"type": ["string", "integer"], "maxLength": 5}},
+}
+
+
+@pytest.fixture
+def work(monkeypatch):
+    """Counts the tokens fed to matchers, and the matchers made."""
+    counts, feed, make = collections.Counter(), Cursor._feed, Cursor.__init__
+
+    def counted_feed(self, tokens, start):
+        counts["tokens"] += len(tokens) - start
+        return feed(self, tokens, start)
+
+    def counted_make(self, *args):
+        counts["cursors"] += 1
+        make(self, *args)
+
+    monkeypatch.setattr(Cursor, "_feed", counted_feed)
+    monkeypatch.setattr(Cursor, "__init__", counted_make)
+    # The tests fire the timer themselves.
+    monkeypatch.setattr(host, "IDLE_SECONDS", 3600)
+    host.matchers_for.cache_clear()
+    return counts
+
+
+def start(grammar):
+    constraint = Grammar(grammar, build_tokenizer(PIECES))
+    return constraint._matchers, constraint._entries.tobytes()[-sources.KEY_BYTES :]
+
+
+def grown(history, answer, random, ending=False):
+    """`history` and one more token, which is allowed if any is."""
+    allowed = unpack(np.frombuffer(answer.mask, np.int32), 3 + len(PIECES))
+    allowed[EOS] &= ending
+    return (
+        history + np.int32(random.choice(np.flatnonzero(allowed)) if allowed.any() else 0).tobytes()
+    )
+
+
+@pytest.mark.parametrize("name", GRAMMARS)
+def test_any_order_of_histories_gives_the_masks_of_a_replay(name):
+    matchers, root = start(GRAMMARS[name])
+    random, seen, alive = np.random.default_rng(0), {root: matchers.answers([root])[0]}, 0
+    for _ in range(150):
+        recent = [h for h, answer in seen.items() if any(answer.mask)][-random.integers(1, 40) :]
+        asked = []
+        for parent in (recent[i] for i in random.integers(len(recent), size=4)):
+            asked.append(grown(parent, seen[parent], random, ending=random.random() < 0.3))
+            for token in random.integers(0, 20, random.integers(3), np.int32):  # A wild draft.
+                asked.append(asked[-1] + token.tobytes())
+        seen |= zip(asked, matchers.answers(asked), strict=True)
+
+    for history, answer in seen.items():
+        replay = host.Matchers(matchers.vocabulary)
+        replay.parser, replay.spelling, replay._timer = matchers.parser, matchers.spelling, "none"
+        assert replay.answers([history])[0][:2] == answer[:2]
+        alive += any(answer.mask)
+    assert alive > 100
+
+
+@pytest.mark.parametrize("drafts", [0, 5])
+def test_abandoned_drafts_are_taken_back(drafts, work):
+    matchers, root = start(ENDLESS)
+    random, rows, rounds = np.random.default_rng(0), [root] * 8, 60
+    for _ in range(rounds):
+        ahead = [rows]
+        for _ in range(drafts):  # As a draft model walks, and then as `verify` asks.
+            answers = matchers.answers(ahead[-1])
+            ahead.append([grown(*row, random) for row in zip(ahead[-1], answers, strict=True)])
+        matchers.answers([history for level in ahead for history in level])
+        kept = [ahead[random.integers(drafts + 1)][row] for row in range(8)]
+        rows = [grown(*row, random) for row in zip(kept, matchers.answers(kept), strict=True)]
+    assert work["tokens"] <= 1.1 * 8 * rounds * (drafts + 1)
+    assert work["cursors"] <= 3 * 8
+
+
+def test_many_loops_at_once_do_not_evict_each_other(work):
+    matchers, root = start(ENDLESS)
+    loops, steps = 150, 60
+    randoms, rows = list(map(np.random.default_rng, range(loops))), [root] * loops
+
+    def step(i):
+        return grown(rows[i], matchers.answers([rows[i]])[0], randoms[i])
+
+    with concurrent.futures.ThreadPoolExecutor(4) as threads:
+        for _ in range(steps):
+            rows = list(threads.map(step, range(loops)))
+    assert work["tokens"] <= 1.2 * loops * steps
+
+
+@pytest.mark.slow
+def test_cursors_fork_with_beams_and_are_freed(implementation, work):
+    pattern = "(ab|ba|c[ab]c){4,9}"
+    model, tokenizer = TableModel(FALLBACK_SIZE), fallback_tokenizer()
+    grammar = Grammar(f"start: /{pattern}/", tokenizer)
+
+    def search(constraint):
+        strategy = jd.BeamSearch(
+            num_beams=4,
+            max_new_tokens=30,
+            eos_id=EOS,
+            constraint=constraint,
+            implementation=implementation,
+        )
+        return jax.device_get(jd.generate(strategy, model.step_fn, *model.prefill([[1], [2]])))
+
+    got, expected = search(grammar), search(Regex(pattern, tokenizer))
+    assert (got.finish_reason == jd.FinishReason.EOS).all()
+    np.testing.assert_array_equal(got.tokens, expected.tokens)
+    assert work["tokens"] <= 8 * 30
+
+    matchers = grammar._matchers
+    assert 0 < len(matchers._cache) <= 64
+    for _ in range(2):
+        matchers._timer.cancel()
+        matchers._timer.function()
+    assert not matchers._cache
+    assert matchers._timer is None
