@@ -4,19 +4,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxdecode._core.rows import select_rows as select_rows
 from jaxdecode._core.types import PyTree
 
 # Up to this many elements, a pass over a whole buffer is cheaper than a kernel of its own.
 _FUSED_SIZE = 2**16
-
-
-def select_rows(mask: Array, new: PyTree, old: PyTree) -> PyTree:
-    """For each leaf, the rows of `new` where `mask` holds and those of `old` elsewhere."""
-    return jax.tree.map(
-        lambda x, y: jnp.where(mask.reshape(mask.shape + (1,) * (x.ndim - mask.ndim)), x, y),
-        new,
-        old,
-    )
 
 
 def take(x: Array, index: Array) -> Array:

@@ -1,5 +1,6 @@
 """Constraints on the tokens that `Sampler` and `BeamSearch` may emit."""
 
+from jaxdecode.constraints._after import After
 from jaxdecode.constraints._all_of import AllOf
 from jaxdecode.constraints._banned_sequences import BannedSequences
 from jaxdecode.constraints._choices import Choices
@@ -9,8 +10,10 @@ from jaxdecode.constraints._min_new_tokens import MinNewTokens
 from jaxdecode.constraints._no_repeat_ngram import NoRepeatNgram
 from jaxdecode.constraints._protocol import Constraint
 from jaxdecode.constraints._regex import Regex
+from jaxdecode.constraints._stop_strings import StopStrings
 
 __all__ = [
+    "After",
     "AllOf",
     "BannedSequences",
     "Choices",
@@ -20,4 +23,5 @@ __all__ = [
     "MinNewTokens",
     "NoRepeatNgram",
     "Regex",
+    "StopStrings",
 ]

@@ -30,6 +30,7 @@ class Automaton(Builtin):
     _class_ranks: Array
     _successors: Array
     _largest_id: int = static()
+    _eos: tuple[int, ...] = static()
 
     def __init__(
         self, name: str, sources: Any, translate: Callable[[Any], str], tokenizer: Any, eos_id: Any
@@ -52,7 +53,7 @@ class Automaton(Builtin):
         bases = dict(zip(tables, self._join(list(tables.values())), strict=True))
         starts = np.array([bases[pattern] + START for pattern in patterns], np.int32)
         self._starts = jnp.asarray(starts if listed else starts[0])
-        self._largest_id = vocabulary.largest_id
+        self._largest_id, self._eos = vocabulary.largest_id, vocabulary.eos
 
     def _join(self, automata: list[TokenTables]) -> list[int]:
         """Puts the tables on the device, and returns the number of each automaton's state 0."""

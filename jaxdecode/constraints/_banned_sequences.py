@@ -7,6 +7,7 @@ import numpy as np
 from jax import Array
 
 from jaxdecode._core.checks import require
+from jaxdecode._core.placement import split_like
 from jaxdecode._core.pytree import pytree, replaced
 from jaxdecode._core.types import AnyArray, Sequences
 from jaxdecode.constraints._arguments import entry_numbers
@@ -67,7 +68,7 @@ class BannedSequences(Builtin):
         if not self._per_entry:
             return history
         entries = entry_numbers("sequences", len(self._aligned), len(prompt))
-        return jnp.column_stack([entries, history])
+        return jnp.column_stack([split_like(entries, history), history])
 
     def _split(self, state: State) -> list[Array]:
         return jnp.split(state.rows, [int(self._per_entry)], axis=1)

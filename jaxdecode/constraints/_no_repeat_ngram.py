@@ -8,6 +8,7 @@ from jax import Array
 
 from jaxdecode._core.checks import as_int32, static_int
 from jaxdecode._core.options import Option
+from jaxdecode._core.placement import split_like
 from jaxdecode._core.pytree import pytree, replaced, static
 from jaxdecode._core.types import AnyArray, Numbers
 from jaxdecode.constraints._arguments import capacity, on_host, per_entry
@@ -62,7 +63,8 @@ class NoRepeatNgram(Builtin):
             return last_tokens(prompt, prompt.shape[1] + max_new_tokens)
         # The padding lets a short run at the text's start be compared as the longest would be.
         history = last_tokens(prompt, self.n + prompt.shape[1] + max_new_tokens)
-        return jnp.column_stack([per_entry("n", self._sizes, len(prompt)), history])
+        sizes = per_entry("n", self._sizes, len(prompt))
+        return jnp.column_stack([split_like(sizes, history), history])
 
     def _split(self, state: State) -> list[Array]:
         return jnp.split(state.rows, [int(self._per_entry)], axis=1)

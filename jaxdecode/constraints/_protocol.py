@@ -123,7 +123,7 @@ class Native:
         fields = {}
         for name, option in options_of(self).items():
             own, new = getattr(self, name), getattr(other, name, None)
-            label = f"{type(self).__name__}'s {name}"
+            label = f"{getattr(self, '_name', type(self).__name__)}'s {name}"
             if option.has_entries(own):
                 fields[name] = put_entries(label, own, slots, new, option.blank or 0)
             elif other is not None:

@@ -40,7 +40,18 @@ def on_host():
     return constraints.Grammar('start: /[ab]{2,3}/ "c"?', build_tokenizer(["a", "b", "c"]))
 
 
-@pytest.fixture(scope="module", params=[on_tokens, on_text, on_host])
+def on_entries():
+    """Each part has a list, with one item that serves all entries."""
+    choices = constraints.Choices([[[4, 4, 3], [3]]], EOS)
+    return constraints.AllOf(
+        constraints.After([[3]], choices, max_tokens=[2]),
+        constraints.StopStrings([["bb"]], build_tokenizer(["a", "b", "c"])),
+        constraints.NoRepeatNgram([3]),
+        constraints.BannedSequences([[[7], [5, 5]]]),
+    )
+
+
+@pytest.fixture(scope="module", params=[on_tokens, on_text, on_host, on_entries])
 def constraint(request):
     return request.param()
 
@@ -94,6 +105,24 @@ def test_rows_sharded(constraint, expected, kind):
         assert_same(compiled(*arguments), expected)
     if not isinstance(constraint, constraints.Grammar):
         assert not re.search("all-gather|all-reduce|all-to-all", compiled.as_text())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["explicit", "shard_map"])
+def test_a_strategy_with_its_own_eos_on_sharded_rows(constraint, kind):
+    def decode(constraint, logits):
+        sampler = jd.Sampler(max_new_tokens=STEPS, temperature=0, eos_id=4, constraint=constraint)
+        return jd.generate(sampler, lambda state, *_: (state, state), logits, logits).tokens
+
+    logits = np.random.default_rng(0).standard_normal((4, WIDTH), np.float32)
+    logits[:, :6] += 3
+    tables = jax.device_get(constraint)
+    expected = jax.device_get(jax.jit(decode)(tables, logits))
+    mesh = jax.make_mesh((4,), ("rows",), (AxisType.Explicit,), devices=jax.devices("cpu"))
+    if kind == "shard_map":
+        decode = jax.shard_map(decode, mesh=mesh, in_specs=(P(), P("rows")), out_specs=P("rows"))
+    with jax.set_mesh(mesh):
+        assert_same(jax.jit(decode)(tables, jax.device_put(logits, P("rows"))), expected)
 
 
 def test_only_grammar_calls_the_host(constraint, implementation):

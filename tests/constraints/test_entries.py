@@ -3,9 +3,17 @@
 import jax
 import numpy as np
 import pytest
-from support.constraints import masks_along
+from support.constraints import build_tokenizer, masks_along
 
-from jaxdecode.constraints import AllOf, BannedSequences, Choices, MinNewTokens, NoRepeatNgram
+from jaxdecode.constraints import (
+    After,
+    AllOf,
+    BannedSequences,
+    Choices,
+    MinNewTokens,
+    NoRepeatNgram,
+    StopStrings,
+)
 from jaxdecode.constraints._entries import with_entries
 
 WIDTH = 1100
@@ -14,6 +22,8 @@ PROMPT = np.array([[-1, 3], [4, 3], [-1, -1]], np.int32)
 # How to build each kind from its argument, and three values of that.
 KINDS = {
     "MinNewTokens": (lambda n: MinNewTokens(n, 2), [1, 4, 2]),
+    "StopStrings": (lambda s: StopStrings(s, build_tokenizer("ab")), [["ba"], ["a", "x"], ["bbb"]]),
+    "After": (lambda ids: After(ids, eos_id=2, max_tokens=3), [[4, 3], [1090], [4, 4, 3]]),
     "NoRepeatNgram": (NoRepeatNgram, [3, 1, 2]),
     "BannedSequences": (BannedSequences, [[[3, 4, 3], [7]], [[3, 5]], [[4, 4]]]),
     "Choices": (lambda s: Choices(s, 2), [[[3, 4], [3, 5], [9]], [[3, 1090], [3]], [[4, 4, 4, 3]]]),

@@ -48,6 +48,7 @@ STRINGS = {
     "JsonSchema": lambda: c.JsonSchema({"type": "string"}, tokenizer()),
     "Grammar": lambda: c.Grammar('start: /"[ax]*"/', tokenizer()),
     "AllOf": lambda: c.AllOf(c.NoRepeatNgram(9), c.Regex('"[ax]*"', tokenizer())),
+    "After": lambda: c.After(QUOTE, c.Regex('[ax]*"', tokenizer()), max_tokens=0),
     "a user's": Quoted,
 }
 
