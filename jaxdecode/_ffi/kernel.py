@@ -1,11 +1,10 @@
 """The one helper that turns a CUDA kernel and its pure-JAX twin into a primitive."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Literal
 
 import jax
-import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct, lax
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
 from jax.extend.core import Primitive
@@ -15,7 +14,8 @@ from jax.typing import ArrayLike
 
 from jaxdecode._core import placement
 from jaxdecode._ffi import extension, lowering
-from jaxdecode._ffi.signature import Signature
+from jaxdecode._ffi.derivative import Derivative
+from jaxdecode._ffi.signature import Signature, with_row_axis
 
 Implementation = Literal["cuda", "xla"] | None
 ShapeRule = Callable[..., Sequence[ShapeDtypeStruct]]
@@ -43,9 +43,14 @@ class Kernel:
             to the rows' shape.
         smooth: Takes the results, then the operands, and computes the results again in a form that
             JAX can differentiate. The twin serves if this is None.
+        backward: Serves reverse mode in place of `smooth`. It takes the results, their cotangents
+            (None for zero), the names of the operands whose cotangents are wanted, then the
+            operands and `implementation`. It returns those cotangents by name. That of a shared
+            operand may be given for each row.
         scratch: A shape rule for the kernel's work buffers, which are not zeroed.
         in_place: Whether result `i` may overwrite operand `i`. XLA can drop the alias, so the
-            kernel compares the pointers and writes the whole result if they differ.
+            kernel compares the pointers and writes the whole result if they differ. A string
+            names the static integer that decides this for each call.
         from_bytes: The size of the results below which `implementation=None` takes the twin even
             on a GPU, because XLA is as fast and can fuse it with its neighbours.
     """
@@ -57,15 +62,19 @@ class Kernel:
         results: ShapeRule,
         twin: Callable[..., Sequence[Array]],
         smooth: Callable[..., Sequence[Array]] | None = None,
+        backward: Callable[..., Mapping[str, Array]] | None = None,
         scratch: ShapeRule = lambda **_: (),
-        in_place: bool = False,
+        in_place: bool | str = False,
         from_bytes: float = 0,
     ) -> None:
         self._name = name
-        self._target = extension.register(name)
+        self._target = self._register()
         self._results, self._scratch = results, scratch
         self._twin, self._smooth = twin, smooth
         self._in_place, self._from_bytes = in_place, from_bytes
+        self._derivative = backward and Derivative(
+            self._target, self._run_smooth, backward, self._context
+        )
 
         self._primitive = primitive = Primitive(self._target)
         primitive.multiple_results = True
@@ -91,7 +100,7 @@ class Kernel:
         operands: Mapping[str, ArrayLike | None],
         batch_ndim: int,
         implementation: Implementation,
-        **static: int,
+        **static: Hashable,
     ) -> Sequence[Array]:
         """Runs the operation. The results' rows are sharded as the first operand's are."""
         check_implementation(implementation)
@@ -101,6 +110,13 @@ class Kernel:
             tuple(given), absent, tuple(static.items()), batch_ndim, implementation
         )
         return self._jitted(signature, *given.values())
+
+    def _register(self) -> str:
+        return extension.register(self._name)
+
+    def _context(self, ctx: Any, signature: Signature) -> dict[str, object]:
+        """The keywords that `backward` takes beside the operands."""
+        return {"implementation": signature.implementation}
 
     def _apply(self, signature: Signature, *arrays: Array) -> Sequence[Array]:
         # Under shard_map, every operand must vary over the same mesh axes.
@@ -120,15 +136,19 @@ class Kernel:
     def _batch(
         self, arrays: Sequence[Array], axes: Sequence[int | None], *, signature: Signature
     ) -> tuple[Sequence[Array], list[int]]:
-        arrays = [
-            x[None] if axis is None else jnp.moveaxis(x, axis, 0)
-            for x, axis in zip(arrays, axes, strict=True)
-        ]
-        results = self._bind(signature.with_row_axis(), *arrays)
+        results = self._bind(signature.with_row_axis(), *with_row_axis(arrays, axes))
         return results, [0] * len(results)
 
-    def _run_twin(self, *arrays: Array, signature: Signature) -> Sequence[Array]:
-        return self._twin(**signature.keywords(signature.broadcast_first(arrays)))
+    def _run_twin(self, *arrays: Array, signature: Signature, **more: object) -> Sequence[Array]:
+        return self._twin(**signature.keywords(signature.broadcast_first(arrays)), **more)
+
+    def _run_smooth(
+        self, signature: Signature, results: Sequence[Array], arrays: Sequence[Array]
+    ) -> Sequence[Array]:
+        if self._smooth is None:
+            return tuple(self._run_twin(*arrays, signature=signature))
+        keywords = signature.keywords(signature.broadcast_first(arrays))
+        return tuple(self._smooth(lax.stop_gradient(results), **keywords))
 
     def _jvp(
         self, signature: Signature, primals: Sequence[Array], tangents: Sequence[Any]
@@ -136,15 +156,16 @@ class Kernel:
         results = self._differentiable(signature, *primals)
         moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)}
         moving = {i: t for i, t in moving.items() if t.dtype != jax.dtypes.float0}
+        zeros = tuple(zero_from_primal(r, symbolic_zeros=True) for r in results)
         if not moving or not results[0].size:
-            return results, tuple(zero_from_primal(r, symbolic_zeros=True) for r in results)
+            return results, zeros
+        if self._derivative:
+            pushed = self._derivative(signature, primals, lax.stop_gradient(results), moving)
+            return results, tuple(pushed.get(i, zero) for i, zero in enumerate(zeros))
 
         def recompute(moved: dict[int, Array]) -> Sequence[Array]:
             arrays = [moved.get(i, x) for i, x in enumerate(primals)]
-            if self._smooth is None:
-                return tuple(self._run_twin(*arrays, signature=signature))
-            keywords = signature.keywords(signature.broadcast_first(arrays))
-            return tuple(self._smooth(lax.stop_gradient(results), **keywords))
+            return self._run_smooth(signature, results, arrays)
 
         return results, jax.jvp(recompute, [{i: primals[i] for i in moving}], [moving])[1]
 
@@ -166,7 +187,10 @@ class Kernel:
             signature.implementation is None
             and sum(aval.size * aval.dtype.itemsize for aval in ctx.avals_out) >= self._from_bytes
         )
-        if not (wanted and extension.usable(required=required)):
+        if extension.lacks(self._name) or not (wanted and extension.usable(required=required)):
             return self._lower_twin(ctx, *values, signature=signature)
         scratch = signature.result_avals(self._scratch, ctx.avals_in)
-        return lowering.custom_call(self._target, ctx, values, signature, scratch, self._in_place)
+        in_place = self._in_place
+        if isinstance(in_place, str):
+            in_place = bool(dict(signature.static)[in_place])
+        return lowering.custom_call(self._target, ctx, values, signature, scratch, in_place)

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 from jax.interpreters import mlir
 from jax.interpreters.mlir import ir
+from jax.sharding import AbstractMesh, AxisType
 
 from jaxdecode._ffi.signature import Signature, reshaped
 
@@ -77,6 +78,17 @@ def _auto_devices(ctx: Any) -> int:
     if isinstance(context, mlir.SPMDAxisContext):
         return math.prod(n for a, n in context.mesh.shape.items() if a not in context.manual_axes)
     return context.num_devices
+
+
+def auto_mesh(ctx: Any) -> AbstractMesh | None:
+    """A mesh whose Auto axes span those devices, if there are several."""
+    devices = _auto_devices(ctx)
+    if devices == 1:
+        return None
+    meshes = [jax.sharding.get_abstract_mesh(), *(aval.sharding.mesh for aval in ctx.avals_in)]
+    # A program that is sharded by `in_shardings` alone has no mesh in its types.
+    flat = AbstractMesh((devices,), ("devices",), (AxisType.Auto,))
+    return next((mesh for mesh in meshes if mesh.auto_axes), flat)
 
 
 def _partition_rows(

@@ -20,11 +20,19 @@ def reshaped(aval: Any, shape: Sequence[int], dtype: Any = None) -> Any:
     )
 
 
+def with_row_axis(arrays: Sequence[Array], axes: Sequence[int | None]) -> list[Array]:
+    """Puts `vmap`'s axis first. An array that the map shares gets one of size 1."""
+    return [
+        x[None] if axis is None else jnp.moveaxis(x, axis, 0)
+        for x, axis in zip(arrays, axes, strict=True)
+    ]
+
+
 @dataclasses.dataclass(frozen=True)
 class Signature:
     names: tuple[str, ...]
     absent: tuple[str, ...]
-    static: tuple[tuple[str, int], ...]
+    static: tuple[tuple[str, Any], ...]
     batch_ndim: int
     implementation: str | None
 
