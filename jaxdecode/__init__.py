@@ -21,6 +21,9 @@ from jaxdecode._ops.sampling.penalties import apply_penalties
 from jaxdecode._ops.sampling.sample import Sample, filter_logits, sample
 from jaxdecode._ops.sampling.softmax import softmax
 from jaxdecode._ops.sampling.top_k import top_k
+from jaxdecode._ops.scoring.arguments import Score
+from jaxdecode._ops.scoring.hidden import score_hidden
+from jaxdecode._ops.scoring.score import score
 
 __version__ = "0.1.0"
 
@@ -34,6 +37,7 @@ __all__ = [
     "Sample",
     "Sampler",
     "SamplerState",
+    "Score",
     "Tiled",
     "apply_bitmask",
     "apply_penalties",
@@ -49,6 +53,8 @@ __all__ = [
     "reorder_beams",
     "runtime",
     "sample",
+    "score",
+    "score_hidden",
     "softmax",
     "speculate",
     "top_k",

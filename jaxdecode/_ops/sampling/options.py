@@ -79,6 +79,20 @@ def check_adjustments(logits: AnyArray, **given: Any) -> dict[str, AnyArray | No
     return {name: checks[name](value, logits) for name, value in given.items()}
 
 
+def check_options(
+    logits: AnyArray, temperature: Any, top_k: Any, top_p: Any, min_p: Any, **adjustments: Any
+) -> dict[str, AnyArray | None]:
+    """The operands that define the distribution which `sample` draws from."""
+    rows = logits.shape[:-1]
+    return {
+        "temperature": TEMPERATURE.per_row(temperature, rows),
+        "top_k": TOP_K.per_row(top_k, rows),
+        "top_p": TOP_P.per_row(top_p, rows),
+        "min_p": MIN_P.per_row(min_p, rows),
+        **check_adjustments(logits, **adjustments),
+    }
+
+
 def allowed_by(bitmask: Array, width: int) -> Array:
     """bool `[..., width]`. Tokens beyond a short mask are banned."""
     words = -(-width // 32)

@@ -38,7 +38,7 @@ _filter_kernel = Kernel(
 )
 
 
-def _smooth_sample(
+def smooth_sample(
     results: Sequence[Array], key: Array, counter: Array, fine: int, pure_jax: int, **operands: Any
 ) -> Sequence[Array]:
     # The kept set must come from the implementation that drew the token.
@@ -49,29 +49,15 @@ def _smooth_sample(
     return sample_twin.smooth_sample(results, filtered, logits, operands["vocab_size"])
 
 
+SHAPES = [ShapeDtypeStruct((), dtype) for dtype in (jnp.int32, jnp.float32, jnp.float32, jnp.bool_)]
 _sample_kernel = Kernel(
-    "sample",
-    results=lambda **_: [
-        ShapeDtypeStruct((), dtype) for dtype in (jnp.int32, jnp.float32, jnp.float32, jnp.bool_)
-    ],
-    twin=sample_twin.sample,
-    smooth=_smooth_sample,
+    "sample", results=lambda **_: SHAPES, twin=sample_twin.sample, smooth=smooth_sample
 )
 
 
-def _operands(
-    logits: Any, temperature: Any, top_k: Any, top_p: Any, min_p: Any, **adjustments: Any
-) -> dict[str, Any]:
+def _operands(logits: Logits, *filters: Numbers | None, **settings: Any) -> dict[str, Any]:
     logits = as_logits(logits)
-    rows = logits.shape[:-1]
-    return {
-        "logits": logits,
-        "temperature": options.TEMPERATURE.per_row(temperature, rows),
-        "top_k": options.TOP_K.per_row(top_k, rows),
-        "top_p": options.TOP_P.per_row(top_p, rows),
-        "min_p": options.MIN_P.per_row(min_p, rows),
-        **options.check_adjustments(logits, **adjustments),
-    }
+    return {"logits": logits, **options.check_options(logits, *filters, **settings)}
 
 
 def filter_logits(
@@ -146,7 +132,13 @@ def sample(
     )
 
 
-def draw(
+def draw(key: Keys, logits: Logits, *, implementation: Implementation, **settings: Any) -> Sample:
+    """`sample`, which also takes the `counter` of `check_draw`."""
+    operands, static = check_draw(key, logits, implementation=implementation, **settings)
+    return Sample(*_sample_kernel(operands, operands["logits"].ndim - 1, implementation, **static))
+
+
+def check_draw(
     key: Keys,
     logits: Logits,
     *,
@@ -154,10 +146,11 @@ def draw(
     mode: Literal["low", "high"] = "low",
     implementation: Implementation,
     **settings: Any,
-) -> Sample:
-    """`sample`, with each row reading its key's noise from its `counter` `[..., 2]` on.
+) -> tuple[dict[str, Any], dict[str, int]]:
+    """The kernel's operands and static integers.
 
-    A `Sampler`'s rows that began from one key need that, since they may differ in length.
+    Each row reads its key's noise from its `counter` `[..., 2]` on. A `Sampler`'s rows that began
+    from one key need that, since they may differ in length.
     """
     if mode not in ("low", "high"):
         raise ValueError(f'mode must be "low" or "high", got {mode!r}')
@@ -173,5 +166,4 @@ def draw(
         operands["counter"] = noise.row_counters(rows, width)
     else:
         operands["counter"] = counter
-    static = {"fine": int(mode == "high"), "pure_jax": int(implementation == "xla")}
-    return Sample(*_sample_kernel(operands, len(rows), implementation, **static))
+    return operands, {"fine": int(mode == "high"), "pure_jax": int(implementation == "xla")}

@@ -17,7 +17,7 @@ _SMALL_K = 64
 _CHUNK = 128
 
 
-class _Filtered(NamedTuple):
+class Filtered(NamedTuple):
     x: Array
     row: Tempering
     cut: Cut
@@ -39,14 +39,14 @@ def _temper(top: Array, temperature: Array, top_p: Array | None, min_p: Array | 
     return temper(top, temperature, valid=valid, greedy=jnp.asarray(p <= 0))
 
 
-def _filter(
+def filter_row(
     logits: Array,
     temperature: Array,
     top_k: Array | None,
     top_p: Array | None,
     min_p: Array | None,
     **adjustments: Array | None,
-) -> _Filtered:
+) -> Filtered:
     x = adjusted(logits, **adjustments)
     rows, vocab = x.shape[:-1], x.shape[-1]
     k = jnp.full(rows, vocab, jnp.int32)
@@ -67,11 +67,11 @@ def _filter(
     bits = 32 if adjustments["bias"] is not None else 9 + jnp.finfo(logits.dtype).nmant
     cut, short = find_cut(x, values, ids, row, jnp.where(drawn, k, 1), p, bits)
     floor = None if min_p is None else jnp.where(drawn & (min_p > 0), jnp.log(min_p), -jnp.inf)
-    return _Filtered(x, row, cut, floor, values, ids, short)
+    return Filtered(x, row, cut, floor, values, ids, short)
 
 
 def filter_logits(**operands: Any) -> tuple[Array]:
-    f = _filter(**operands)
+    f = filter_row(**operands)
     kept = jnp.where(f.keeps(f.x, token_ids(f.x)), f.row.scale(f.x), -jnp.inf)
     return (jnp.where(f.row.valid[..., None], kept, jnp.nan),)
 
@@ -95,7 +95,7 @@ def _log_softmax_at(x: Array, token: Array) -> Array:
 def sample(
     key: Array, counter: Array | None, fine: int, pure_jax: int, **operands: Any
 ) -> tuple[Array, ...]:
-    f = _filter(**operands)
+    f = filter_row(**operands)
 
     def draw(values: Array, ids: Array) -> tuple[Array, Array]:
         kept = f.keeps(values, ids)

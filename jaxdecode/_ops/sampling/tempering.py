@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-_MAX_TEMPERATURE = 1e30  # as in the kernels, whose reciprocal of it must not round to zero
+MAX_TEMPERATURE = 1e30  # as in the kernels, whose reciprocal of it must not round to zero
 
 
 class Tempering(NamedTuple):
@@ -31,7 +31,7 @@ def temper(
     top: Array, temperature: Array, *, valid: Array | bool = True, greedy: Array | bool = False
 ) -> Tempering:
     """`top` is each row's best logit, or NaN. `valid` and `greedy` add other options' verdicts."""
-    top, temperature = lax.stop_gradient(top), jnp.minimum(temperature, _MAX_TEMPERATURE)
+    top, temperature = lax.stop_gradient(top), jnp.minimum(temperature, MAX_TEMPERATURE)
     is_valid = (top > -jnp.inf) & (temperature >= 0) & valid
     is_greedy = (temperature < np.finfo(np.float32).tiny) | jnp.isinf(top) | greedy
     is_greedy |= jnp.isinf(top / temperature)

@@ -1,0 +1,1 @@
+"""The log-probabilities and entropies of given tokens, with their gradients."""

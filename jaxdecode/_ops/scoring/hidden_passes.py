@@ -1,0 +1,193 @@
+"""The passes of `score_hidden`. Each makes the logits of one chunk of rows at a time."""
+
+import functools
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.sharding import AbstractMesh
+
+from jaxdecode._core.types import PyTree
+from jaxdecode._ffi import Implementation
+from jaxdecode._ops.scoring import score, twin
+from jaxdecode._ops.scoring.chunks import over_chunks
+from jaxdecode._ops.scoring.twin import SAVED, Saved
+
+# None stands for an operand that was left out. It is typed as an array, to suit `**operands`.
+Operands: TypeAlias = dict[str, Array]
+
+
+class Plan(NamedTuple):
+    """The static part of a call."""
+
+    chunk_size: int
+    top_logprobs: int
+    precision: str | None  # JAX's default for matmuls where `score_hidden` was called
+
+
+def _matmul(plan: Plan, spec: str, a: Array, b: Array, dtype: np.dtype | type) -> Array:
+    return jnp.einsum(spec, a, b, precision=plan.precision, preferred_element_type=dtype)
+
+
+def _capped(logits: Array, soft_cap: Array | None) -> Array:
+    if soft_cap is None:
+        return logits
+    x, soft_cap = logits.astype(jnp.float32), soft_cap[:, None]
+    applies = (soft_cap > 0) & (soft_cap < jnp.inf)
+    cap = jnp.where(applies, soft_cap, 1)
+    x = jnp.where(applies & ~jnp.isnan(x), cap * jnp.tanh(jnp.nan_to_num(x) / cap), x)
+    return jnp.where(soft_cap > 0, x, jnp.nan).astype(logits.dtype)
+
+
+def _logits(plan: Plan, hidden: Array, head: Array) -> Array:
+    # The barrier keeps XLA from skipping the rounding in one pass and not in another.
+    return lax.optimization_barrier(
+        _matmul(plan, "nd,vd->nv", hidden, head, jnp.result_type(hidden, head))
+    )
+
+
+def _live(results: Sequence[Array], hidden: Array) -> Array:
+    """`hidden` with zeros in the rows that have no gradient, where a NaN would reach the head's."""
+    return jnp.where(jnp.isnan(Saved(*results[:SAVED]).log_mass)[:, None], 0, hidden)
+
+
+def forward(
+    plan: Plan, implementation: Implementation, mesh: AbstractMesh | None, **operands: Array
+) -> Sequence[Array]:
+    def step(chunk: Operands, _: None, counts: Array) -> tuple[PyTree, Operands]:
+        logits = _capped(
+            _logits(plan, chunk.pop("hidden"), chunk.pop("head")), chunk.pop("soft_cap")
+        )
+        chunk = {"logits": logits, **chunk}
+        return score.kernel(chunk, 1, implementation, top_logprobs=plan.top_logprobs), {}
+
+    return _run(step, operands, None, plan, mesh)[0]
+
+
+def smooth(results: Sequence[Array], plan: Plan, **operands: Array) -> Sequence[Array]:
+    @jax.checkpoint
+    def step(chunk: Operands, results: Sequence[Array], counts: Array) -> tuple[PyTree, Operands]:
+        chunk = dict(chunk)
+        logits = _logits(plan, _live(results, chunk.pop("hidden")), chunk.pop("head"))
+        chunk["logits"] = _capped(logits, chunk.pop("soft_cap"))
+        return tuple(twin.smooth_score(results, top_logprobs=plan.top_logprobs, **chunk)), {}
+
+    return _run(step, operands, results, plan, None)[0]
+
+
+def backward(
+    results: Sequence[Array],
+    cotangents: Sequence[Array | None],
+    wanted: Collection[str],
+    *,
+    plan: Plan,
+    implementation: Implementation,
+    mesh: AbstractMesh | None,
+    **operands: Array,
+) -> Mapping[str, Array]:
+    through_logits = {"hidden", "head", "soft_cap"}
+    of_score = [name for name in wanted if name not in through_logits]
+    of_score += ["logits"] * any(name in through_logits for name in wanted)
+    if "hidden" in wanted and any(
+        operands[n] is not None for n in ("bias", "bitmask", "vocab_size")
+    ):
+        # The head's row for a banned token may hold anything, and zero times NaN is NaN.
+        operands["finite_head"] = jnp.where(jnp.isfinite(operands["head"]), operands["head"], 0)
+
+    def step(chunk: Operands, given: PyTree, counts: Array) -> tuple[PyTree, Operands]:
+        (results, cotangents), head = given, chunk.pop("head")
+        saved = Saved(*results[:SAVED])
+        saved = saved._replace(log_mass=jnp.where(counts, saved.log_mass, jnp.nan))
+        results = (*saved, *results[SAVED:])
+        hidden, finite_head = _live(results, chunk.pop("hidden")), chunk.pop("finite_head", head)
+        logits, uncap = jax.vjp(_capped, _logits(plan, hidden, head), chunk.pop("soft_cap"))
+        found = score.backward(
+            results,
+            cotangents,
+            of_score,
+            implementation=implementation,
+            top_logprobs=plan.top_logprobs,
+            overwrite=True,
+            logits=logits,
+            **chunk,
+        )
+        if "logits" in found:
+            d_logits, d_cap = uncap(found["logits"].astype(logits.dtype))
+            found = {
+                **found,
+                "soft_cap": d_cap,
+                "hidden": _matmul(plan, "nv,vd->nd", d_logits, finite_head, logits.dtype).astype(
+                    hidden.dtype
+                ),
+                "head": _matmul(plan, "nv,nd->vd", d_logits, hidden, jnp.float32),
+            }
+        return None, {name: found[name] for name in wanted}
+
+    return _run(step, operands, (results, cotangents), plan, mesh)[1]
+
+
+_HEADS = ("head", "finite_head")
+
+
+def _run(
+    step: Callable[[Operands, PyTree, Array], tuple[PyTree, Operands]],
+    operands: Operands,
+    by_row: PyTree,
+    plan: Plan,
+    mesh: AbstractMesh | None,
+) -> tuple[PyTree, Operands]:
+    """Runs `step(operands, by_row, counts)` over chunks, with all the row axes made into one.
+
+    It returns values by row, and cotangents for some of its operands. Both come back whole.
+    """
+    rows = operands["hidden"].shape[:-1]
+    axis = next((i for i, size in enumerate(operands["head"].shape[:-2]) if size != 1), None)
+    if axis is not None:
+        return _for_each_head(
+            functools.partial(_run, step, plan=plan, mesh=mesh), axis, operands, by_row
+        )
+
+    def flat(x: Array) -> Array:
+        return x.reshape(math.prod(x.shape[: len(rows)]), *x.shape[len(rows) :])
+
+    # An operand that only some axes share, such as a bias for each sequence, is looked up by row.
+    own, shared, places = {}, {}, {}
+    for name, x in operands.items():
+        lead = () if x is None else x.shape[: len(rows)]
+        if x is not None and name not in _HEADS and lead == rows:
+            own[name] = flat(x)
+            continue
+        shared[name] = x if x is None else flat(x)[0] if name in _HEADS else flat(x)
+        if math.prod(lead) > 1:
+            index = lax.iota(jnp.int32, math.prod(lead)).reshape(lead)
+            places[name] = flat(jnp.broadcast_to(index, rows))
+
+    def flat_step(chunk: PyTree, shared: Operands, counts: Array) -> tuple[PyTree, Operands]:
+        own, places, by_row = chunk
+        looked_up = {name: shared[name][index] for name, index in places.items()}
+        values, found = step(shared | looked_up | own, by_row, counts)
+        sums = {name: x.astype(jnp.float32) for name, x in found.items() if name not in own}
+        for name in sums.keys() & places.keys():
+            sums[name] = jnp.zeros(shared[name].shape, jnp.float32).at[places[name]].add(sums[name])
+        return (values, {name: x for name, x in found.items() if name in own}), sums
+
+    chunks = own, places, jax.tree.map(flat, by_row)
+    (values, found), sums = over_chunks(flat_step, chunks, shared, plan.chunk_size, mesh)
+    values = jax.tree.map(lambda x: x.reshape(rows + x.shape[1:]), values)
+    return values, {name: x.reshape(operands[name].shape) for name, x in (found | sums).items()}
+
+
+def _for_each_head(
+    run: Callable[[Operands, PyTree], tuple[PyTree, Operands]],
+    axis: int,
+    operands: Operands,
+    by_row: PyTree,
+) -> tuple[PyTree, Operands]:
+    """Maps `run` over a row axis along which `vmap` has varied the head."""
+    axes = jax.tree.map(lambda x: None if x.shape[axis] == 1 else axis, operands)
+    squeezed = jax.tree.map(lambda x: x.squeeze(axis) if x.shape[axis] == 1 else x, operands)
+    return jax.vmap(run, (axes, axis), axis)(squeezed, by_row)
