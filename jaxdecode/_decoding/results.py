@@ -36,6 +36,14 @@ class Generation:
         model_state: From `generate`, the state after the last model call. With beams it belongs to
             the beams then live, not to the sequences returned.
         model_calls: From `speculate` and `generate_many`, the number of calls of `extend_fn`.
+        top_tokens, top_logprobs: The model's most probable tokens at each step, and their raw
+            log-probabilities. -1 and `-inf` on padding.
+        tempered_logprobs, entropies: Under the model's distribution at the temperature, with no
+            other option. 0 on padding.
+        kept_tokens, num_kept: The best of the tokens that each step drew from, and how many those
+            were in all. -1 and 0 on padding.
+
+    The fields from `top_tokens` on are None unless the `Sampler` was asked for them.
     """
 
     tokens: Annotated[Array, "int32 [..., T]"]
@@ -46,6 +54,12 @@ class Generation:
     finish_reason: Annotated[Array, "int32 [...]"]
     model_state: PyTree = None
     model_calls: Annotated[Array, "int32 []"] | None = None
+    top_tokens: Annotated[Array, "int32 [..., T, n]"] | None = None
+    top_logprobs: Annotated[Array, "float32 [..., T, n]"] | None = None
+    tempered_logprobs: Annotated[Array, "float32 [..., T]"] | None = None
+    entropies: Annotated[Array, "float32 [..., T]"] | None = None
+    kept_tokens: Annotated[Array, "int32 [..., T, n]"] | None = None
+    num_kept: Annotated[Array, "int32 [..., T]"] | None = None
 
 
 def reason_for(

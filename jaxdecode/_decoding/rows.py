@@ -70,7 +70,7 @@ def append(
 
     `generated` holds -1 from `column` on.
     """
-    if generated.size > _FUSED_SIZE:
+    if generated.size > _FUSED_SIZE or any(x.size > 8 * _FUSED_SIZE for x in records.values()):
         column = jnp.where(mask, column, generated.shape[1])
         return jax.tree.map(
             lambda old, x: write_column(old, column, x), (generated, records), (token, values)

@@ -40,6 +40,11 @@ class Sampler(Settings, Strategy[SamplerState]):
             generated tokens end with one stops, and keeps it.
         max_lengths: Each entry's own token budget, capped by `max_new_tokens`.
         processor: `processor(logits[rows, V], state) -> logits`, with a `SamplerState`.
+        top_logprobs: Records this many of the model's most probable tokens at each step. Static.
+        tempered_logprobs, entropies: Record each token's log-probability and each step's entropy,
+            as a trainer computes them: at the temperature, with no other option. Static.
+        kept_tokens: Records up to this many of the tokens that each step drew from, for `score` to
+            replay. Static.
     """
 
     def init(

@@ -8,12 +8,13 @@ import numpy as np
 from jax import Array
 
 from jaxdecode._core.pytree import pytree
-from jaxdecode._decoding.rows import take
+from jaxdecode._core.types import PyTree
 from jaxdecode._decoding.sampling.settings import Settings
 from jaxdecode._decoding.sampling.state import SamplerState
-from jaxdecode._ops.sampling import options
 from jaxdecode._ops.sampling.penalties import apply_penalties
 from jaxdecode._ops.sampling.sample import draw
+from jaxdecode._ops.scoring.extras import draw_with_extras, score_raw
+from jaxdecode._ops.scoring.score import score
 
 
 @pytree
@@ -46,26 +47,40 @@ def choose(
     if state.key is None:
         # A traced temperature escaped the check in `init`. NaN makes its row invalid.
         temperature = jnp.where(temperature == 0, temperature, np.nan)
-    drawn = draw(
-        _keys(state),
-        adjusted,
-        counter=state.counter,
-        temperature=temperature,
-        top_k=option("top_k"),
-        top_p=option("top_p") if state.top_p is None else state.top_p,
-        min_p=option("min_p"),
-        bias=option("bias"),
-        bitmask=settings._bitmask(state.constraint, len(adjusted)),
-        vocab_size=option("vocab_size"),
-        implementation=settings.implementation,
-    )
+    sampling = {
+        "temperature": temperature,
+        "top_k": option("top_k"),
+        "top_p": option("top_p") if state.top_p is None else state.top_p,
+        "min_p": option("min_p"),
+        "bias": option("bias"),
+        "bitmask": settings._bitmask(state.constraint, len(adjusted)),
+        "vocab_size": option("vocab_size"),
+        "implementation": settings.implementation,
+    }
+    listed, keys = settings.top_logprobs, _keys(state)
+    if adjusted is logits and (listed or settings.tempered_logprobs or settings.entropies):
+        drawn, extras = draw_with_extras(
+            keys, logits, counter=state.counter, top_logprobs=listed, **sampling
+        )
+    else:
+        drawn, extras = draw(keys, adjusted, counter=state.counter, **sampling), None
     raw_logprob = drawn.raw_logprob
     if adjusted is not logits:
-        raw = options.adjusted(logits, vocab_size=option("vocab_size"))
-        raw_logprob = take(raw, drawn.token) - jax.nn.logsumexp(raw, axis=-1)
-    return Choice(
-        drawn.token, drawn.valid, {"logprobs": drawn.logprob, "raw_logprobs": raw_logprob}
-    )
+        raw_logprob, extras = score_raw(
+            logits, drawn.token, temperature, option("vocab_size"), listed, settings.implementation
+        )
+    records: dict[str, PyTree] = {"logprobs": drawn.logprob, "raw_logprobs": raw_logprob}
+    if extras is not None:
+        records |= {
+            "tempered_logprobs": extras.tempered_logprob,
+            "entropies": extras.entropy,
+            "top_tokens": extras.top_tokens,
+            "top_logprobs": extras.top_logprobs,
+        }
+    if settings.kept_tokens:
+        kept = score(adjusted, drawn.token, top_logprobs=settings.kept_tokens, **sampling)
+        records |= {"kept_tokens": kept.top_tokens, "num_kept": kept.num_kept}
+    return Choice(drawn.token, drawn.valid, {name: records[name] for name in settings._records})
 
 
 def _keys(state: SamplerState) -> Array:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxdecode._core.checks import as_int32, static_int
+from jaxdecode._core.checks import as_int32, static_flag, static_int
 from jaxdecode._core.options import Ids, Option
 from jaxdecode._core.pytree import static
 from jaxdecode._core.types import IdSets, Numbers
@@ -14,6 +14,7 @@ from jaxdecode._decoding.strategy import Options
 from jaxdecode._ops.sampling.decay import DECAY, MINIMUM
 from jaxdecode._ops.sampling.options import MIN_P, TEMPERATURE, TOP_K, TOP_P
 from jaxdecode._ops.sampling.penalties import FREQUENCY, PRESENCE
+from jaxdecode._ops.scoring.arguments import check_listed
 
 _MAX_LENGTHS = Option("max_lengths", as_int32, lambda n: n >= 0, "zero or more", off=2**31 - 1)
 
@@ -39,11 +40,20 @@ class Settings(Options):
     presence_penalty: Numbers | None = PRESENCE.field()
     frequency_penalty: Numbers | None = FREQUENCY.field()
     max_lengths: Numbers | None = _MAX_LENGTHS.field()
+    top_logprobs: int = static(default=0)
+    tempered_logprobs: bool = static(default=False)
+    entropies: bool = static(default=False)
+    kept_tokens: int = static(default=0)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.num_samples is not None:
             self._set("num_samples", static_int("num_samples", self.num_samples, 1))
+        for name in ("top_logprobs", "kept_tokens"):
+            self._set(name, check_listed(name, getattr(self, name)))
+        for name in ("tempered_logprobs", "entropies"):
+            flag = getattr(self, name)
+            self._set(name, flag is not None and bool(static_flag(name, flag)))
         if self.top_p_decay is not None and self.top_p is None:
             self._set("top_p", np.ones((), np.float32))
 
@@ -55,4 +65,15 @@ class Settings(Options):
     @property
     def _records(self) -> dict[str, Record]:
         """By the name of the field of `Generation` that each fills."""
-        return {"logprobs": Record(), "raw_logprobs": Record()}
+        records = {"logprobs": Record(), "raw_logprobs": Record()}
+        if self.top_logprobs:
+            records["top_tokens"] = Record((self.top_logprobs,), np.int32, -1)
+            records["top_logprobs"] = Record((self.top_logprobs,), fill=-np.inf)
+        if self.tempered_logprobs:
+            records["tempered_logprobs"] = Record()
+        if self.entropies:
+            records["entropies"] = Record()
+        if self.kept_tokens:
+            records["kept_tokens"] = Record((self.kept_tokens,), np.int32, -1)
+            records["num_kept"] = Record(dtype=np.int32)
+        return records
