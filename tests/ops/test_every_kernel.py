@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from support import oracle
 from support.arrays import assert_same, both_ways, noise
+from support.scoring import check_records, check_score, check_score_hidden
 from support.selection import check_sample, varied_rows
 
 import jaxdecode as jd
@@ -83,6 +84,39 @@ def test_softmax(vocab, log):
     x, ids = oracle.adjust(logits, **options), np.arange(vocab)
     expected = [np.exp(oracle.log_softmax(x[0])), ids == x[1].argmax(), ids == 2]
     np.testing.assert_allclose(np.exp(got) if log else got, expected, rtol=2e-5)
+
+
+@pytest.mark.parametrize(("vocab", "dtype"), [(WIDE, jnp.bfloat16), (NARROW, np.float32)])
+@pytest.mark.parametrize("first", range(0, len(PATHS), 4))
+def test_score_and_its_gradient(vocab, dtype, first):
+    kinds, *settings = map(np.array, zip(*PATHS[first : first + 4], strict=True))
+    options = dict(zip(("temperature", "top_k", "top_p", "min_p"), settings, strict=True))
+    logits = varied_rows(vocab, dtype)[kinds]
+    check_score(logits, oracle.rank(logits)[:, 1], "cuda", top_logprobs=5, **options)
+
+
+def test_score_with_bias_mask_padding_and_ids_out_of_range():
+    logits = varied_rows(WIDE, np.float16)[[BROAD, PEAKED, NOISE, NOISE]]
+    options = {"bias": noise((WIDE,), np.float16) / 20, "bitmask": noise((4, WIDE // 32 - 3))}
+    check_score(logits, [7, WIDE - 1, -1, 2**31 - 1], "cuda", vocab_size=WIDE - 7, **options)
+
+
+def test_score_by_replay():
+    logits, listed = varied_rows(WIDE, jnp.bfloat16)[[BROAD, NOISE, TIED]], noise((3, 70)) % WIDE
+    replay = {"kept_tokens": np.where(listed % 5, listed, -1), "num_kept": np.array([70, 90, 3000])}
+    check_score(logits, [3, WIDE - 1, 0], "cuda", top_logprobs=100, **replay)
+
+
+def test_the_backward_pass_of_score_in_place():
+    hidden, head = noise((5, 8), np.float32) / 20, noise((NARROW, 8), np.float32, seed=1) / 20
+    check_score_hidden(hidden, head, np.array([0, 1, -1, 3000, 7]), "cuda", chunk_size=3)
+
+
+@pytest.mark.parametrize(("vocab", "dtype"), [(WIDE, jnp.bfloat16), (NARROW, np.float32)])
+def test_sample_with_extras(vocab, dtype):
+    logits = varied_rows(vocab, dtype)[[PEAKED, BROAD, EQUAL]]
+    options = {"temperature": [0.8, 1, 0], "top_p": [0.9, 1, 1], "top_k": [50, 0, 0]}
+    check_records(logits, "cuda", vocab_size=vocab - 7, bias=noise((vocab,), np.float32), **options)
 
 
 def check_beams(logits, scores, count, **options):

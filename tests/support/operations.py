@@ -113,6 +113,9 @@ PENALTIES = {
 HISTORY = LOGITS | {"generated": ints(6, low=-1)}
 FINISHED = {"finished": ints(high=2, dtype=bool), "eos_id": ints()}
 DECAY = {"initial": FRACTION, "decay": FRACTION, "minimum": floats(low=0, high=0.5)}
+SCORED = {"tokens": ints(low=-1, high=V)}
+REPLAYED = {"kept_tokens": ints(6, low=-1, high=V), "num_kept": ints(high=12)}
+PROJECTED = {"hidden": floats(4, low=-1, high=1), "head": floats(V, 4, axis=None)}
 BEAMS = {"logits": floats(K, V), "scores": floats(K)}
 BEAM_OPTIONS = {"bias": floats(V), "bitmask": words(2), "diversity_rate": FRACTION}
 PARENTS = {"parents": ints(K, high=K), "stop": ints(low=3, axis=None)}
@@ -135,6 +138,18 @@ OPERATIONS = {
     ),
     "top_k": Operation(jd.top_k, {"x": floats(V)}, {"k": 5}, plain.top_k),
     "softmax": Operation(jd.softmax, LOGITS | FINISHED | shared(TEMPERED), plain=plain.softmax),
+    "score": Operation(
+        jd.score, LOGITS | SCORED | FILTERS, {"entropy": True, "top_logprobs": 3}, plain.score
+    ),
+    "score-replay": Operation(
+        jd.score, LOGITS | SCORED | REPLAYED | shared(TEMPERED), {"entropy": True}, plain.score
+    ),
+    "score_hidden": Operation(
+        jd.score_hidden,
+        PROJECTED | SCORED | {"soft_cap": floats(low=3, high=9)} | shared(TEMPERED),
+        {"entropy": True, "chunk_size": 3},
+        plain.score_hidden,
+    ),
     "apply_penalties": Operation(
         jd.apply_penalties, HISTORY | shared(PENALTIES), plain=plain.apply_penalties
     ),

@@ -28,6 +28,29 @@ def sample(result, key, **inputs):
     return [_pick(jax.nn.log_softmax(x), result.token[:, None])[:, 0] for x in rows]
 
 
+def score(result, tokens, entropy, top_logprobs=0, **inputs):
+    fixed, width = lax.stop_gradient(inputs), inputs["logits"].shape[-1]
+    if "kept_tokens" in fixed:
+        listed, count = fixed.pop("kept_tokens"), fixed.pop("num_kept")
+        best = jd.filter_logits(**fixed, top_k=count, implementation="xla") > -jnp.inf
+        in_list = (listed[..., None] == jnp.arange(width)).any(-2)
+        inside = jnp.where((count > listed.shape[-1])[:, None], best, in_list)
+        fixed["bitmask"] = jd.pack_bitmask(inside | (tokens[:, None] == jnp.arange(width)))
+    kept = jd.filter_logits(**fixed, implementation="xla")
+    log_p = jax.nn.log_softmax(filter_logits(kept, **inputs))
+    safe = jnp.where(kept > -jnp.inf, log_p, 0)
+    floats = [_pick(log_p, tokens[:, None])[:, 0], -(jnp.exp(safe) * safe).sum(-1)]
+    floats = [jnp.where(tokens >= 0, x, 0) for x in floats]
+    if top_logprobs:
+        floats.append(jnp.where(result.top_tokens >= 0, _pick(log_p, result.top_tokens), -jnp.inf))
+    return floats
+
+
+def score_hidden(result, hidden, head, soft_cap, chunk_size, **inputs):
+    logits = soft_cap[:, None] * jnp.tanh(hidden @ head.T / soft_cap[:, None])
+    return score(result, logits=logits, **inputs)
+
+
 def top_k(result, x, k):
     return lax.top_k(x, k)[0]
 
