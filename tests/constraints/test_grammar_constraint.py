@@ -131,12 +131,22 @@ def verdicts(grammar, texts):
 def test_gbnf():
     nested = '# Sums.\r\nroot ::= term ("+" term)*\r\nterm ::= [0-9]{1,2} | "(" root ")"\r\n'
     assert verdicts(nested, ["1+(23+4)", "123", "(1", "7"]) == [True, False, False, True]
+    assert verdicts('root ::= start [root]\nstart ::= "start"', ["startr", "start-"]) == [1, 0]
     assert verdicts('root ::= ("in" | "inner") "net"?', ["innet", "inner", "inn"]) == [1, 1, 0]
 
 
 def test_the_lexer_does_not_back_up_between_lexemes():
     assert verdicts('start: ("in" | "inner") "net"?', ["innet"]) == [False]
     assert verdicts('start: WORD\nWORD: ("in" | "inner") "net"?', ["innet"]) == [True]
+
+
+def test_formats_are_looser_than_their_standards():
+    """As the docs warn."""
+    assert verdicts({"type": "string", "format": "date"}, ['"2023-02-29"', '"2023-02-30"']) == [
+        1,
+        0,
+    ]
+    assert verdicts({"type": "string", "format": "time"}, ['"10:00:60Z"']) == [True]
 
 
 def test_llguidances_list_of_grammars():

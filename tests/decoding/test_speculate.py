@@ -59,6 +59,8 @@ JOBS = [
     ("choices", "garbage", None, False),
     ("regex", "script", 2, True),
     ("grammar", "model", 2, True),
+    ("triggers", "model", 2, False),
+    ("grammars", "script", None, True),
 ]
 
 
@@ -67,12 +69,9 @@ JOBS = [
 def test_random_jobs_equal_generate(family, drafter, num_samples, own_keys, implementation):
     saved = 0
     static = {"num_samples": num_samples, "implementation": implementation}
-    constraint = jobs.random_sampler(family, np.random.default_rng(0), B).constraint
     for seed in range(12):
         rng, model = np.random.default_rng(seed), CacheModel(jobs.table(seed))
         sampler = jobs.random_sampler(family, rng, B, **static)
-        if family == "grammar":
-            sampler = dataclasses.replace(sampler, constraint=constraint)
         prompts, key = jobs.random_prompts(rng, B), jax.random.key(seed)
         key = jax.random.split(key, B) if own_keys else key
         expected = model.generate(sampler, prompts, key=key)

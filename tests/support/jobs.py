@@ -171,11 +171,38 @@ def _bans(rng, n):
     return {"constraint": c.AllOf(*bans), "processor": _by_step, "temperature": 0.7}
 
 
+def _each(rng, n, values):
+    """A value for each entry. All are used, so that the tables keep their shapes."""
+    return [values[i % len(values)] for i in rng.permutation(n)]
+
+
+def _triggers(rng, n):
+    c = jd.constraints
+    choices = c.Choices(_each(rng, n, [[[3, 4, 5], [8]], None, [[9, 9], [9]]]), EOS)
+    parts = (
+        c.After([7, 8], choices, max_tokens=rng.integers(0, 7, n), required=rng.random(n) < 0.7),
+        c.StopStrings(_each(rng, n, [["a", "01"], ["bc", ")"], None]), _tokenizer()),
+        c.NoRepeatNgram(_each(rng, n, [4, None, 3])),
+        c.BannedSequences(_each(rng, n, [[[5, 6], [11]], [[10]], None])),
+    )
+    return {"constraint": c.AllOf(*parts)}
+
+
+def _grammars(rng, n):
+    sources = _each(rng, n, ['start: "(" start ")" | /[abc]+/', 'root ::= [01c]{2,6} "a"', None])
+    after = jd.constraints.After(11, jd.constraints.Grammar(sources, _tokenizer()), max_tokens=2)
+    stops = jd.constraints.StopStrings("a", _tokenizer())
+    # To the grammars, the second EOS id is the text "c".
+    return {"constraint": jd.constraints.AllOf(after, stops), "eos_id": [EOS, 5]}
+
+
 # Each family is one compiled program, whose numbers a seed draws for `n` entries.
 FAMILIES = {
     "filters": _filters,
     "history": _history,
     "bans": _bans,
+    "triggers": _triggers,
+    "grammars": _grammars,
     "own constraint": lambda rng, n: {
         "constraint": SumsTo(np.int32(rng.integers(30, 60))),
         "eos_id": None,

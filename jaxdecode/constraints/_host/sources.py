@@ -16,6 +16,9 @@ KEY_BYTES = 12
 # As in JsonSchema. Given free white space, a model can spend its whole budget on it.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _GBNF_ROOT = re.compile(r"^[ \t]*root[ \t]*::=", re.MULTILINE)
+# A string, a set of characters, a comment or a rule's name.
+_GBNF_WORD = re.compile(r'"(?:\\.|[^"\\])*"|\[(?:\\.|[^]\\])*]|#.*|[\w-]+')
+_RENAMED = {"root": "root-rule", "start": "start-rule"}  # Lark has its own use for `start`.
 
 # A key may live on in any array on a device, so no source can ever be dropped.
 _SOURCES: dict[bytes, bytes] = {}
@@ -80,7 +83,8 @@ def _from_gbnf(text: str) -> str:
         return text
     # Rules with no recursion become single lexemes, within which the lexer never has to back up.
     # The root is never one, so it hands over to a rule that can be.
-    text = _GBNF_ROOT.sub("root ::= root-text\nroot-text ::=", text, count=1)
+    text = _GBNF_WORD.sub(lambda word: _RENAMED.get(word[0], word[0]), text)
+    text += "\nroot ::= root-rule\n"
     convert = import_extra("llguidance.gbnf_to_lark", "grammar").gbnf_to_lark
     try:
         return convert(text)
