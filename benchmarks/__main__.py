@@ -12,12 +12,13 @@ import jax
 from tqdm import tqdm
 
 import jaxdecode as jd
-from benchmarks import constraints, copies, loops, report, sampling, selection
+from benchmarks import constraints, copies, loops, report, sampling, scoring, selection
 
 SUITES = {
     "headline": lambda: sampling.run(quick=True),
     "sampling": sampling.run,
     "selection": selection.run,
+    "scoring": scoring.run,
     "copies": copies.run,
     "constraints": constraints.run,
     "loops": loops.run,

@@ -5,12 +5,19 @@ from pathlib import Path
 
 from benchmarks.sampling import VOCAB
 
-_EXTRAS = {"bytes": "{:.2f} TB/s", "tokens_per_s": "{:.0f} tokens/s", "peak_bytes": "{:.0f} MB"}
+_EXTRAS = {
+    "bytes": "{:.2f} TB/s",
+    "tokens_per_s": "{:.0f} tokens/s",
+    "floors": "{:.2f} times the floor",
+    "peak_bytes": "{:.0f} MB",
+    "scratch_bytes": "{:.0f} MB of scratch",
+    "scratch_bytes_at_10": "{:.0f} MB at ten times the rows",
+}
 
 
 def _describe(row: dict) -> str:
-    scale = {"bytes": row["us"] * 1e6, "tokens_per_s": 1, "peak_bytes": 1e6}
-    extras = [form.format(row[name] / scale[name]) for name, form in _EXTRAS.items() if name in row]
+    scale = {"bytes": row["us"] * 1e6, "tokens_per_s": 1, "floors": 1}
+    extras = [form.format(row[x] / scale.get(x, 1e6)) for x, form in _EXTRAS.items() if x in row]
     return f"{row['contender']} {row['us']:.1f}" + (f" ({', '.join(extras)})" if extras else "")
 
 
