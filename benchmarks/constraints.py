@@ -15,7 +15,7 @@ import numpy as np
 
 import jaxdecode as jd
 from benchmarks import timing
-from jaxdecode.constraints import Choices, Grammar, JsonSchema
+from jaxdecode.constraints import After, Choices, Grammar, JsonSchema, StopStrings
 from jaxdecode.demo import Tokenizer
 
 WIDTH = 151936
@@ -81,6 +81,26 @@ def _items(count: int) -> np.ndarray:
     return codes + (WIDTH - 256 * np.arange(ITEM_LENGTH, 0, -1, dtype=np.int32))
 
 
+def _text_constraints(tokenizer: Any, sampler: Callable[..., Any], case: str) -> Iterator[dict]:
+    schema = JsonSchema(SCHEMA, tokenizer)
+    stops = StopStrings(["\n\nQuestion:", "Observation:", "</answer>"], tokenizer)
+    on_device = {
+        "JsonSchema and eos_id": {"constraint": schema, "eos_id": 0},
+        "After, JsonSchema": {"constraint": After([1, 2], schema, max_tokens=32)},
+        "StopStrings": {"constraint": stops},
+    }
+    samplers = {n: sampler(max_new_tokens=SCHEMA_STEPS, **own) for n, own in on_device.items()}
+    yield from _compare(case, samplers, batch=32, calls=4)
+
+    # An entry with no grammar still calls the host, so it shows the cost of the call alone.
+    on_host = {"Grammar": SCHEMA, "Grammar, call alone": [None]}
+    samplers = {
+        name: sampler(max_new_tokens=GRAMMAR_STEPS, constraint=Grammar(grammar, tokenizer))
+        for name, grammar in on_host.items()
+    }
+    yield from _compare(case, samplers, batch=32, calls=1)
+
+
 def run() -> Iterator[dict]:
     tokenizer = Tokenizer.load("EleutherAI/pythia-14m").backend
     # With top-k a row is read once and few tokens are hashed, whatever the mask allows. Without it,
@@ -89,8 +109,7 @@ def run() -> Iterator[dict]:
     schemas = {"no constraint": None, "JsonSchema": JsonSchema(SCHEMA, tokenizer)}
     samplers = {n: sampler(max_new_tokens=SCHEMA_STEPS, constraint=c) for n, c in schemas.items()}
     yield from _compare(case, samplers, batch=32, calls=4)
-    on_host = sampler(max_new_tokens=GRAMMAR_STEPS, constraint=Grammar(SCHEMA, tokenizer))
-    yield from _compare(case, {"Grammar": on_host}, batch=32, calls=1)
+    yield from _text_constraints(tokenizer, sampler, case)
 
     # A run is as long as an item, so both figures include an eighth of the loop's set-up.
     search = functools.partial(jd.BeamSearch, num_beams=70, max_new_tokens=ITEM_LENGTH)

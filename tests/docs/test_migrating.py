@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from support.constraints import build_tokenizer
 
 import jaxdecode as jd
 from jaxdecode import constraints, runtime
@@ -90,8 +91,10 @@ def test_min_new_tokens():
 
 
 @row("stop_strings")
-def test_stop_sequences():
-    out = greedy(stop_sequences=[[1], [0, 0]], pad_id=3)
+def test_stop_strings():
+    tokenizer = build_tokenizer(["a"])
+    stops = constraints.StopStrings(["<unk><unk>", "a<"], tokenizer)
+    out = greedy(constraint=stops, prompt=[[3]], pad_id=3)
     assert out.tokens.tolist() == [[0, 0, 3, 3]]
     assert out.finish_reason.tolist() == [jd.FinishReason.STOP]
 
