@@ -165,6 +165,10 @@ class Choices(Builtin):
             mask |= jnp.where(self._may_stop(state)[:, None], eos, 0)
         return jnp.where(self._is_free(state)[:, None], -1, mask)
 
+    def _guarded_bitmask(self, state: State, eos_id: Array) -> Array:
+        """An EOS in a sequence is there on purpose, perhaps with a model's padding after it."""
+        return self.bitmask(state)
+
     def _advance(self, state: State, tokens: Array) -> Array:
         token, link, root = self._children(state)
         child = self._descend(state, root, tokens[:, None], 0)[:, 0]

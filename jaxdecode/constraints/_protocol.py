@@ -77,7 +77,7 @@ def guarded_bitmask(constraint: Constraint, state: PyTree, eos_id: Array) -> Mas
     """The constraint's masks, less those of a strategy's EOS ids that would cut the text short.
 
     To the constraint such an id may be ordinary text. It stays allowed if the text is whole before
-    it or with it, as when a choice ends in EOS. `eos_id` is `[rows, E]`, padded with -1.
+    it or with it, as when a pattern ends in it. `eos_id` is `[rows, E]`, padded with -1.
     """
     if not hasattr(constraint, "may_stop"):
         return constraint.bitmask(state)

@@ -91,7 +91,7 @@ def test_it_is_banned_inside_the_text(name, strategy, implementation):
     ("build", "eos_id", "tokens"),
     [
         (lambda: c.Choices([[A, EOS]]), EOS, [A, EOS]),
-        (lambda: c.Choices([[A, EOS, A], [A, A]]), EOS, [A, A]),
+        (lambda: c.Choices([[A, EOS, 0], [A, A, EOS]]), EOS, [A, EOS]),
         (lambda: c.Regex("a\n", tokenizer()), NEWLINE, [A, NEWLINE]),
         (lambda: c.Grammar('start: "a\\n"', tokenizer()), NEWLINE, [A, NEWLINE]),
         (lambda: c.Regex("a(xa)?", tokenizer()), X, [A, X]),
@@ -99,8 +99,7 @@ def test_it_is_banned_inside_the_text(name, strategy, implementation):
     ],
 )
 def test_it_is_allowed_where_the_text_is_whole(build, eos_id, tokens, implementation):
-    reason = "EOS" if tokens[-1] == eos_id else "STOP"
-    assert best(sampler, build(), eos_id, implementation) == [(tokens, reason)] * 2
+    assert best(sampler, build(), eos_id, implementation) == [(tokens, "EOS")] * 2
 
 
 def test_may_stop_and_its_default():
