@@ -10,6 +10,7 @@ from jaxdecode._decoding import (
     Sampler,
     SamplerState,
     generate,
+    generate_many,
     speculate,
 )
 from jaxdecode._ffi import default_implementation, export_checks
@@ -49,6 +50,7 @@ __all__ = [
     "export_checks",
     "filter_logits",
     "generate",
+    "generate_many",
     "pack_bitmask",
     "reorder_beams",
     "runtime",

@@ -5,14 +5,16 @@ inside an operation ignores that: it runs with the compiler placing everything, 
 given their types here.
 """
 
+import dataclasses
 import functools
+import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeAlias, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from jaxdecode._core.types import AnyArray, PyTree
 
@@ -106,6 +108,55 @@ def _on_explicit_mesh(function: Callable[..., PyTree], static: Any, *args: PyTre
     lead = _row_spec(args[1])
     function = functools.partial(function, **dict(static))
     return call_placed(function, lambda x: PartitionSpec(*lead[: x.ndim]), *args)
+
+
+@dataclasses.dataclass(frozen=True)
+class RowSplit:
+    """How an array's first axis is split over a mesh, for rows that are made anew to follow."""
+
+    mesh: Mesh | AbstractMesh | None = None
+    axes: Any = None
+    explicit: bool = False
+
+    @classmethod
+    def of(cls, x: AnyArray, name: str, rows: int) -> "RowSplit":
+        """For `rows` new rows, whose number errors call `name`."""
+        if (axes := spec_of(x)[0]) is not None:
+            split = cls(explicit_mesh(x), axes, explicit=True)
+            if rows % split.shards:
+                raise ValueError(
+                    f"{name} must be a multiple of the {split.shards} devices that the rows are "
+                    f"split over, got {rows}"
+                )
+            return split
+        # On an Auto mesh only a concrete array knows where it lies.
+        sharding = None if isinstance(x, jax.core.Tracer) else getattr(x, "sharding", None)
+        if not isinstance(sharding, NamedSharding) or not any(sharding.spec[:1]):
+            return cls()
+        split = cls(sharding.mesh, sharding.spec[0])
+        return cls() if rows % split.shards else split
+
+    @property
+    def shards(self) -> int:
+        names = self.axes if isinstance(self.axes, tuple) else (self.axes,)
+        return 1 if self.mesh is None else math.prod(self.mesh.shape[name] for name in names)
+
+    def hint(self, x: Array, axis: int) -> Array:
+        """On an Auto mesh, asks the compiler to split `axis` so. It decides the other axes."""
+        if self.mesh is None or self.explicit:
+            return x
+        spec = [self.axes if i == axis else PartitionSpec.UNCONSTRAINED for i in range(x.ndim)]
+        return lax.with_sharding_constraint(x, NamedSharding(self.mesh, PartitionSpec(*spec)))
+
+    def place(self, tree: PyTree) -> PyTree:
+        """Splits the first axis of each leaf that has one."""
+
+        def one(x: Array) -> Array:
+            if self.mesh is None or not self.explicit:
+                return self.hint(x, 0)
+            return jax.sharding.reshard(x, NamedSharding(self.mesh, PartitionSpec(self.axes)))
+
+        return jax.tree.map(lambda x: one(x) if x.ndim else x, tree)
 
 
 def varying_axes(tree: PyTree) -> frozenset[Hashable]:

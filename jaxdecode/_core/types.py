@@ -4,7 +4,7 @@
 tokens and `T` the generated ones.
 """
 
-from collections.abc import Sequence, Set
+from collections.abc import Mapping, Sequence, Set
 from typing import Annotated, Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -21,7 +21,10 @@ PyTree: TypeAlias = Annotated[Any, "pytree of arrays"]
 ModelState = TypeVar("ModelState")
 
 Logits: TypeAlias = Annotated[Nested, "float32, bfloat16 or float16 [..., V]"]
-Bias: TypeAlias = Annotated[Nested, "float [V] or [..., V]"]
+Bias: TypeAlias = Annotated[
+    Nested | Mapping[int, ArrayLike] | Sequence[Mapping[int, ArrayLike] | None],
+    "float [V] or [..., V], or a dict from id to value",
+]
 Bitmask: TypeAlias = Annotated[Nested, "int32 or uint32 [..., ceil(V / 32)]"]
 Keys: TypeAlias = Annotated[ArrayLike, "PRNG key [] or [...]"]
 Numbers: TypeAlias = Annotated[Nested, "[] for all, or [...] with one each"]

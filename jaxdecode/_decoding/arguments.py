@@ -89,7 +89,9 @@ def as_first_logits(logits: Logits) -> AnyArray:
     return array
 
 
-def as_prompt(prompt: Prompts | None, prompt_mask: Flags | None, batch_size: int) -> Array | None:
+def as_prompt(
+    prompt: Prompts | None, prompt_mask: Flags | None, batch_size: int
+) -> AnyArray | None:
     """int32 `[B, L]`, with -1 for all padding."""
     if prompt is None:
         if prompt_mask is not None:
@@ -99,7 +101,8 @@ def as_prompt(prompt: Prompts | None, prompt_mask: Flags | None, batch_size: int
     real = ids >= 0
     if prompt_mask is not None:
         real = real & as_mask("prompt_mask", prompt_mask, ids.shape)
-    return jnp.where(real, ids, np.int32(-1))
+    # Host values stay there, so that a prompt of a new length compiles nothing here.
+    return (jnp if isinstance(real, Array) else np).where(real, ids, np.int32(-1))
 
 
 def as_keys(key: Any, batch_size: int) -> Array:

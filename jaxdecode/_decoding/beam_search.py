@@ -21,6 +21,7 @@ from jaxdecode._decoding.rows import select_rows, take, take_rows, write_column
 from jaxdecode._decoding.stopping import ends_with_any
 from jaxdecode._decoding.strategy import Strategy
 from jaxdecode._ops.beams.candidates import MAX_BEAMS, BeamCandidates, beam_candidates
+from jaxdecode._ops.sampling.bias import dense
 from jaxdecode._ops.sampling.options import DIVERSITY_RATE, adjusted
 from jaxdecode._ops.sampling.penalties import apply_penalties
 from jaxdecode._ops.sampling.softmax import softmax
@@ -260,7 +261,8 @@ class BeamSearch(Strategy[BeamState]):
             return x.reshape(*state.scores.shape, x.shape[-1])
 
         scores = state.scores
-        bias = None if self.bias is None else self._array("bias").reshape(-1, 1, logits.shape[-1])
+        bias, width = self._array("bias"), logits.shape[-1]
+        bias = None if bias is None else jnp.reshape(dense(bias, width), (-1, 1, width))
         vocab_size = None if self.vocab_size is None else self._array("vocab_size").reshape(-1, 1)
         if processed is not None:
             if bias is not None:

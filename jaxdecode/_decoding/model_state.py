@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec
 from jaxdecode._core.axes import KVCache, LeafAxes, batch_axis, leaf_axes
 from jaxdecode._core.checks import as_int32, as_logits, require
 from jaxdecode._core.options import Option
-from jaxdecode._core.placement import call_placed, spec_of, vary, varying_axes
+from jaxdecode._core.placement import RowSplit, call_placed, spec_of, vary, varying_axes
 from jaxdecode._core.pytree import pytree, static
 from jaxdecode._core.types import AnyArray, Numbers, PyTree
 from jaxdecode._decoding.rows import put_rows
@@ -126,11 +126,12 @@ class Layout:
                 )
         return jax.tree.unflatten(structure, leaves)
 
-    def empty(self, model_state: PyTree, rows: int) -> PyTree:
+    def empty(self, model_state: PyTree, rows: int, split: RowSplit | None = None) -> PyTree:
         """`rows` rows of zeros. Only the leaves that all rows share are read."""
 
         def zeros(axis: int, x: Array) -> Array:
-            return jnp.zeros((*x.shape[:axis], rows, *x.shape[axis + 1 :]), x.dtype)
+            leaf = jnp.zeros((*x.shape[:axis], rows, *x.shape[axis + 1 :]), x.dtype)
+            return leaf if split is None else split.hint(leaf, axis)
 
         return self._by_leaf(zeros, model_state)
 

@@ -28,6 +28,13 @@ def take_rows(tree: PyTree, index: Array, width: int) -> PyTree:
     return jax.tree.map(gather, tree)
 
 
+def gather_rows(tree: PyTree, index: Array) -> PyTree:
+    """Rows `index` of each leaf. One past the end reads the last."""
+    return jax.tree.map(
+        lambda x: jnp.asarray(x).at[index].get(mode="clip", wrap_negative_indices=False), tree
+    )
+
+
 def put_rows(tree: PyTree, index: Array, new: PyTree, axis: int = 0) -> PyTree:
     """Sets rows `index` of each leaf to those of `new`, in place. One out of range is skipped."""
     at = (slice(None),) * axis + (index,)

@@ -1,21 +1,25 @@
 """Sampling and greedy decoding, a step at a time."""
 
+from typing import Self
+
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxdecode._core.checks import as_int32, require
+from jaxdecode._core.checks import as_int32
 from jaxdecode._core.placement import placed_like_rows
 from jaxdecode._core.pytree import pytree, replaced
-from jaxdecode._core.types import Flags, Keys, Logits, Prompts, TokenIds
+from jaxdecode._core.types import Bias, Flags, IdSets, Keys, Logits, Numbers, Prompts, TokenIds
 from jaxdecode._decoding import arguments
 from jaxdecode._decoding.results import Generation
+from jaxdecode._decoding.sampling.admit import admit
 from jaxdecode._decoding.sampling.choose import choose
 from jaxdecode._decoding.sampling.commit import commit
 from jaxdecode._decoding.sampling.settings import Settings
 from jaxdecode._decoding.sampling.state import SamplerState, collect, start
 from jaxdecode._decoding.sampling.verify import verify
 from jaxdecode._decoding.strategy import Strategy, checked_logits
+from jaxdecode.constraints import Constraint
 
 
 @pytree(frozen=True, kw_only=True, eq=False)
@@ -68,8 +72,7 @@ class Sampler(Settings, Strategy[SamplerState]):
         ids, constraint_state = self._begin(batch_size, logits_width, prompt, prompt_mask)
         keys = None if key is None else arguments.as_keys(key, batch_size)
         if keys is None:
-            temperature = self._array("temperature")
-            require("temperature", temperature, lambda t: t == 0, "0 when no key is given")
+            self._require_greedy()
         return start(
             self, ids, keys, constraint_state, batch_size=batch_size, logits_width=logits_width
         )
@@ -103,6 +106,32 @@ class Sampler(Settings, Strategy[SamplerState]):
             raise ValueError(f"drafts must have shape [{rows}, n], got {ids.shape}")
         logits = checked_logits("logits", logits, (rows, ids.shape[1] + 1, state.logits_width))
         return verify(self, state, logits, jnp.asarray(ids), self._check_active(state, active))
+
+    def admit(
+        self,
+        state: SamplerState,
+        slots: Numbers,
+        *,
+        key: Keys | None = None,
+        prompt: Prompts | None = None,
+        prompt_mask: Flags | None = None,
+        **options: Bias | IdSets | Constraint | None,
+    ) -> tuple[Self, SamplerState]:
+        """Starts M new requests in the entries `slots`, and disturbs no other.
+
+        It returns a sampler and a state of the same shapes, so nothing recompiles. Each request
+        then gives what it would give alone with its key.
+
+        Args:
+            slots: int `[M]`, which may be traced. One out of range is skipped, and of two equal
+                ones the later counts.
+            key: One for each request. One key for several stands for `jax.random.split(key, M)`.
+            prompt, prompt_mask: `[M, n]`, no wider than the prompt that `init` got.
+            options: The requests' values of any option that this sampler has for each entry, the
+                constraint too. One that is left out returns to its default, except `eos_id`,
+                `pad_id` and `vocab_size`. `max_lengths=0` leaves an empty slot.
+        """
+        return admit(self, state, slots, key, prompt, prompt_mask, dict(options))
 
     def finalize(self, state: SamplerState) -> Generation:
         """The sequences so far. One that has not ended is marked `RUNNING`."""

@@ -13,6 +13,7 @@ from jaxdecode._core.options import Ids, Option, options_of
 from jaxdecode._core.placement import placed_like_rows
 from jaxdecode._core.pytree import static
 from jaxdecode._core.types import (
+    AnyArray,
     Bias,
     Flags,
     IdSets,
@@ -26,7 +27,8 @@ from jaxdecode._core.types import (
 from jaxdecode._decoding import arguments
 from jaxdecode._decoding.results import Generation
 from jaxdecode._ffi import Implementation, check_implementation
-from jaxdecode._ops.sampling.options import BIAS, VOCAB_SIZE, require_within
+from jaxdecode._ops.sampling.bias import BIAS, require_width
+from jaxdecode._ops.sampling.options import VOCAB_SIZE, require_within
 from jaxdecode._ops.sampling.penalties import REPETITION
 from jaxdecode.constraints._protocol import Constraint, guarded_bitmask
 
@@ -102,23 +104,25 @@ class Options:
         static_int("logits_width", logits_width, 1)
         for name, option in options_of(self).items():
             option.check_batch(self._array(name), batch_size)
-        width = f"the logits' width, {logits_width}"
-        if self.eos_id is not None:
-            require("eos_id", self._array("eos_id"), lambda i: i < logits_width, f"below {width}")
-        if self.vocab_size is not None:
-            require_within(self._array("vocab_size"), logits_width)
-        if (bias := self._array("bias")) is not None and bias.shape[-1] != logits_width:
-            raise ValueError(f"bias must have {width}, got shape {bias.shape}")
-
+        self._check_width(logits_width)
         ids = arguments.as_prompt(prompt, mask, batch_size)
         return self._rows_of(ids, batch_size=batch_size, logits_width=logits_width)
+
+    def _check_width(self, width: int) -> None:
+        if self.eos_id is not None:
+            expected = f"below the logits' width, {width}"
+            require("eos_id", self._array("eos_id"), lambda i: i < width, expected)
+        if self.vocab_size is not None:
+            require_within(self._array("vocab_size"), width)
+        if self.bias is not None:
+            require_width(self._array("bias"), width)
 
     # Not jitted, so that a constraint can check its host values.
     @placed_like_rows
     def _rows_of(
-        self, prompt: Array | None, *, batch_size: int, logits_width: int
+        self, prompt: AnyArray | None, *, batch_size: int, logits_width: int
     ) -> tuple[Array | None, PyTree]:
-        constraint_state = None
+        prompt, constraint_state = None if prompt is None else jnp.asarray(prompt), None
         if self.constraint is not None:
             constraint_state = self.constraint.init(
                 batch_size, self.width, logits_width, prompt, self.max_new_tokens

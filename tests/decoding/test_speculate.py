@@ -92,7 +92,7 @@ def test_on_token_gets_the_calls_that_generate_makes(implementation):
     for seed in range(8):
         rng = np.random.default_rng(seed)
         # Some states give NaN, which ends a row one step after its last token.
-        model = CacheModel(jobs.table(seed).at[: 25 * (seed % 2)].set(np.nan))
+        model = CacheModel(jnp.asarray(jobs.table(seed)).at[: 25 * (seed % 2)].set(np.nan))
         budgets = rng.integers(0, T + 3, B) * (seed != 7)
         options = {"max_lengths": budgets, "num_samples": 2, "implementation": implementation}
         sampler = jd.Sampler(max_new_tokens=T, eos_id=EOS, pad_id=[-1, 5, 77], **options)
@@ -211,7 +211,7 @@ def summing(weights, ring):
 @pytest.mark.slow
 @pytest.mark.parametrize("ring", [False, True], ids=["sum", "ring"])
 def test_a_state_that_cannot_be_overwritten_is_rewound(ring, implementation):
-    step_fn, extend_fn, rewind_fn, state, logits = summing(jobs.table(0), ring)
+    step_fn, extend_fn, rewind_fn, state, logits = summing(jnp.asarray(jobs.table(0)), ring)
     sampler = jd.Sampler(max_new_tokens=13, implementation=implementation)
     expected = jd.generate(sampler, step_fn, state["memory"], logits, key=KEY)
 

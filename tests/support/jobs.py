@@ -1,6 +1,7 @@
 """Random decoding jobs, and a model with a real cache, for loops that must equal `generate`."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +18,7 @@ TOKENS = ["a", "b", "c", "ab", "(", ")", "0", "1", "ca"]
 
 
 def table(seed, width=V):
-    return jnp.asarray(np.random.RandomState(seed).normal(0, 1.5, (NUM_STATES, width)), jnp.float32)
+    return np.random.RandomState(seed).normal(0, 1.5, (NUM_STATES, width)).astype(np.float32)
 
 
 def _logits(table, cache, ends):
@@ -27,8 +28,12 @@ def _logits(table, cache, ends):
     hashes = jnp.where(seen, ((cache + 1) * (slots * slots + 7)[None])[:, None], 0).sum(2)
     known = jnp.where(seen & (slots >= L)[None, None], cache[:, None], 0)
     sound = ((known >= 0) & (known < table.shape[1])).all(2)
+    # A product, since a gather would have to say where it lies on an Explicit mesh.
+    rows = jnp.where(
+        hashes[..., None] % NUM_STATES == jnp.arange(NUM_STATES)[None, None], table.dtype.type(1), 0
+    )
     return jnp.where(
-        sound[..., None], jax.nn.one_hot(hashes % NUM_STATES, NUM_STATES) @ table, np.nan
+        sound[..., None], jnp.einsum("rns,sv->rnv", rows, table, precision="highest"), np.nan
     )
 
 
@@ -47,17 +52,6 @@ def _extend(table, cache, tokens, start):
 def _step(table, cache, tokens, step):
     cache, logits = _extend(table, cache, jnp.maximum(tokens, 0)[:, None], step[None])
     return cache, logits[:, 0]
-
-
-def _exact(function):
-    def run(*args, **kwargs):
-        with jax.default_matmul_precision("highest"):
-            return function(*args, **kwargs)
-
-    return run
-
-
-_logits = _exact(_logits)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,6 +78,11 @@ class CacheModel:
     def speculate(self, sampler, prompts, **arguments):
         state = self.prefill(prompts)
         return jd.speculate(sampler, self.extend, *state, prompt=prompts, **self.layout | arguments)
+
+    def generate_many(self, sampler, prompts, **arguments):
+        return jd.generate_many(
+            sampler, self.prefill, self.extend, prompts, **self.layout | arguments
+        )
 
     def as_drafter(self, num_drafts, prompts=None):
         state, own = (None, self.prefill) if prompts is None else (self.prefill(prompts)[0], None)
@@ -128,7 +127,8 @@ def _by_step(logits, state):
     return logits.at[:, state.step % V].add(2.0)
 
 
-def _tokenizer():
+@functools.cache
+def tokenizer():
     return build_tokenizer(TOKENS, {"type": "Fuse"})
 
 
@@ -212,11 +212,11 @@ FAMILIES = {
     },
     "regex": lambda rng, n: {
         "constraint": jd.constraints.Regex(
-            (["(ab|c)+[01]{3}", None, r"\(a+\)"] * n)[:n], _tokenizer()
+            (["(ab|c)+[01]{3}", None, r"\(a+\)"] * n)[:n], tokenizer()
         )
     },
     "grammar": lambda rng, n: {
-        "constraint": jd.constraints.Grammar('start: "(" start ")" | "ab"+', _tokenizer())
+        "constraint": jd.constraints.Grammar('start: "(" start ")" | "ab"+', tokenizer())
     },
 }
 

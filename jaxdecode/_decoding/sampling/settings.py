@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxdecode._core.checks import as_int32, static_flag, static_int
+from jaxdecode._core.checks import as_int32, require, static_flag, static_int
 from jaxdecode._core.options import Ids, Option
 from jaxdecode._core.pytree import static
 from jaxdecode._core.types import IdSets, Numbers
@@ -56,6 +56,11 @@ class Settings(Options):
             self._set(name, flag is not None and bool(static_flag(name, flag)))
         if self.top_p_decay is not None and self.top_p is None:
             self._set("top_p", np.ones((), np.float32))
+
+    def _require_greedy(self) -> None:
+        require(
+            "temperature", self._array("temperature"), lambda t: t == 0, "0 when no key is given"
+        )
 
     @property
     def width(self) -> int:

@@ -82,6 +82,16 @@ def record_fields(records: dict[str, Array]) -> dict[str, PyTree]:
     return {name: extras.pop(name) for name in ("logprobs", "raw_logprobs")} | {"extras": extras}
 
 
+def blank_buffers(settings: Settings, rows: int) -> dict[str, PyTree]:
+    """The fields of a state that have a place for each token, before the first."""
+    shape = (rows, settings.max_new_tokens)
+    records = {
+        name: jnp.full(shape + record.shape, record.fill, record.dtype)
+        for name, record in settings._records.items()
+    }
+    return {"generated": jnp.full(shape, -1, jnp.int32), **record_fields(records)}
+
+
 def out_of_budget(settings: Settings, lengths: Array) -> Array:
     spent = lengths >= settings.max_new_tokens
     budgets = settings._per_row("max_lengths", len(lengths))
@@ -100,22 +110,16 @@ def start(
     logits_width: int,
 ) -> SamplerState:
     width, rows = settings.width, batch_size * settings.width
-    shape = (rows, settings.max_new_tokens)
     lengths = jnp.zeros(rows, jnp.int32)
     own_keys = key is not None and key.ndim > 0
     counter = None if own_keys else row_counters((rows,), logits_width)
     sample = lax.iota(jnp.int32, rows) % width if own_keys else lengths - 1
-    records = {
-        name: jnp.full(shape + record.shape, record.fill, record.dtype)
-        for name, record in settings._records.items()
-    }
     if key is not None:
         key = jnp.repeat(key, width) if own_keys else jnp.broadcast_to(key, rows)
     decays = settings.top_p_decay is not None
     return SamplerState(
         tokens=jnp.broadcast_to(settings._per_row("pad_id", rows), rows),
         step=jnp.zeros((), jnp.int32),
-        generated=jnp.full(shape, -1, jnp.int32),
         lengths=lengths,
         prompt=prompt,
         finish_reason=reason_for(
@@ -130,7 +134,7 @@ def start(
         logits_width=logits_width,
         counter=jnp.zeros((rows, 2), jnp.uint32) if counter is None else jnp.asarray(counter),
         sample=None if settings.num_samples is None else sample,
-        **record_fields(records),
+        **blank_buffers(settings, rows),
     )
 
 

@@ -9,12 +9,12 @@ from jax import Array, lax
 from jaxdecode._core.checks import align, as_array, as_float32, as_int32, require
 from jaxdecode._core.options import Option
 from jaxdecode._core.types import AnyArray
+from jaxdecode._ops.sampling.bias import BIAS, dense
 
 TEMPERATURE = Option("temperature", as_float32, lambda t: t >= 0, "zero or more", default=1.0)
 TOP_K = Option("top_k", as_int32, off=0)
 TOP_P = Option("top_p", off=1.0)
 MIN_P = Option("min_p", as_float32, lambda p: (p >= 0) & (p <= 1), "from 0 to 1", off=0.0)
-BIAS = Option("bias", holds=lambda _: True, off=0.0, ndim=1)
 # Wider than any logits, so no token is padding.
 _WHOLE_VOCABULARY = 2**30 + 1
 VOCAB_SIZE = Option("vocab_size", as_int32, lambda n: n >= 1, "at least 1", off=_WHOLE_VOCABULARY)
@@ -42,9 +42,7 @@ def check_bias(bias: Any, logits: AnyArray) -> AnyArray | None:
         return None
     as_it_is = isinstance(bias, AnyArray) and bias.dtype == logits.dtype
     array = as_array("bias", bias) if as_it_is else BIAS.check(bias)
-    if array.shape[-1:] != logits.shape[-1:]:
-        raise ValueError(f"bias must have shape [..., {logits.shape[-1]}], got {array.shape}")
-    return align("bias", array, logits.shape[:-1], 1)
+    return align("bias", dense(array, logits.shape[-1]), logits.shape[:-1], 1)
 
 
 def as_bitmask(bitmask: Any) -> AnyArray:

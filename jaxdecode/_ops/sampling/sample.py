@@ -106,7 +106,7 @@ def sample(
     Args:
         key: One PRNG key, or one a row.
         logits: `[..., V]` in float32, bfloat16 or float16.
-        bias: `[V]` or `[..., V]`, added to the logits.
+        bias: `[V]` or `[..., V]`, added to the logits, or a dict from id to value.
         bitmask: int32 or uint32 `[..., ceil(V / 32)]`, as from `pack_bitmask`.
         vocab_size: Ids from here on are padding, and are never drawn.
         temperature: Divides the logits. Zero is greedy.

@@ -1,0 +1,93 @@
+"""`bias`: a value for every token, or a dict with values for a few."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxdecode._core.checks import as_float32, as_int32, pad_to, require
+from jaxdecode._core.options import Option
+from jaxdecode._core.pytree import pytree
+from jaxdecode._core.types import AnyArray
+
+# Dicts are padded to a power of two, and at least to this, so that a new one seldom recompiles.
+_LEAST_ROOM = 16
+
+
+@pytree
+class TokenBias:
+    """Ids `[..., n]` padded with -1, and their values. It is indexed as one array of pairs is."""
+
+    ids: AnyArray
+    values: AnyArray
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.ids.shape
+
+    @property
+    def ndim(self) -> int:
+        return self.ids.ndim
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __getitem__(self, index: Any) -> "TokenBias":
+        return TokenBias(self.ids[index], self.values[index])
+
+    def repeat(self, count: int, axis: int) -> "TokenBias":
+        return TokenBias(self.ids.repeat(count, axis), self.values.repeat(count, axis))
+
+
+def _pairs(name: str, mappings: Sequence[Mapping[int, Any] | None]) -> TokenBias:
+    room = max(_LEAST_ROOM, *(1 << (len(m) - 1).bit_length() for m in mappings if m), 0)
+    ids, values = [], []
+    for mapping in mappings:
+        own = as_int32(f"{name}'s ids", list(mapping or ()))
+        numbers = as_float32(f"{name}'s values", list(mapping.values()) if mapping else [])
+        if own.ndim != 1 or numbers.ndim != 1:
+            raise TypeError(f"{name} must map single ids to single numbers, got {mapping!r:.60}")
+        require(f"{name}'s ids", own, lambda i: i >= 0, "zero or more")
+        ids.append(pad_to(own, (room,), -1))
+        values.append(pad_to(numbers, (room,), 0))
+    return TokenBias(as_int32(name, ids), as_float32(name, values))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Bias(Option):
+    def check(self, value: object) -> Any:
+        if isinstance(value, TokenBias):
+            return value
+        if isinstance(value, Mapping):
+            return _pairs(self.name, [value])[0]
+        items = value if isinstance(value, list | tuple) else ()
+        if items and all(isinstance(item, Mapping | None) for item in items):
+            return _pairs(self.name, items)
+        return super().check(value)
+
+
+BIAS = _Bias("bias", holds=lambda _: True, off=0.0, ndim=1)
+
+
+def require_width(bias: AnyArray | TokenBias, width: int) -> None:
+    expected = f"the logits' width, {width}"
+    if isinstance(bias, TokenBias):
+        require("bias's ids", bias.ids, lambda ids: ids < width, f"below {expected}")
+    elif bias.shape[-1:] != (width,):
+        raise ValueError(f"bias must have {expected}, on its last axis, got shape {bias.shape}")
+
+
+def dense(bias: AnyArray | TokenBias, width: int) -> AnyArray:
+    """`[..., width]`."""
+    require_width(bias, width)
+    if not isinstance(bias, TokenBias):
+        return bias
+
+    def spread(ids: Array, values: Array) -> Array:
+        zeros = jnp.zeros(width, jnp.float32)
+        return zeros.at[ids].set(values, mode="drop", wrap_negative_indices=False)
+
+    return (jax.vmap(spread) if bias.ndim > 1 else spread)(bias.ids, bias.values)  # type: ignore[arg-type]
