@@ -12,7 +12,17 @@ import jax
 from tqdm import tqdm
 
 import jaxdecode as jd
-from benchmarks import constraints, copies, loops, report, sampling, scoring, selection
+from benchmarks import (
+    constraints,
+    copies,
+    loops,
+    report,
+    sampling,
+    scoring,
+    selection,
+    slots,
+    speculation,
+)
 
 SUITES = {
     "headline": lambda: sampling.run(quick=True),
@@ -22,6 +32,8 @@ SUITES = {
     "copies": copies.run,
     "constraints": constraints.run,
     "loops": loops.run,
+    "speculation": speculation.run,
+    "slots": slots.run,
 }
 
 

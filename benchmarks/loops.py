@@ -17,70 +17,21 @@ import numpy as np
 from jax import Array
 
 import jaxdecode as jd
-from benchmarks import plain_jax, plain_loops, timing
+from benchmarks import models, plain_jax, plain_loops, timing
+from benchmarks.models import EOS_ID, Table
 from jaxdecode.demo import Cache, Model
 
-TEMPERATURE, TOP_P, EOS_ID = 0.8, 0.95, 1
+TEMPERATURE, TOP_P = 0.8, 0.95
 PLAIN, ALONE = "plain JAX", "floor"  # the report does not count a floor as a peer
-# With this deviation, top-p keeps about a thousand tokens, as on a broad step of a real model.
-_LOGIT_DEVIATION = 3.0
+_LLAMAS = {"SmolLM2-135M": models.SMOLLM, "Llama 1B": models.LLAMA_1B}
 _TIMED_RUNS = 7
 _CHECKED_ROWS = 6
-
-
-def _llama(vocab: int, hidden: int, mlp: int, layers: int, heads: int, kv_heads: int) -> dict:
-    return {
-        "model_type": "llama",
-        "vocab_size": vocab,
-        "hidden_size": hidden,
-        "intermediate_size": mlp,
-        "num_hidden_layers": layers,
-        "num_attention_heads": heads,
-        "num_key_value_heads": kv_heads,
-        "tie_word_embeddings": True,
-        "initializer_range": hidden**-0.5,
-    }
-
-
-_LLAMAS = {
-    "SmolLM2-135M": _llama(49152, 576, 1536, 30, 9, 3),
-    "Llama 1B": _llama(128256, 2048, 8192, 16, 32, 8),
-}
-_TINY_LLAMA = _llama(512, 32, 64, 1, 4, 2)
-_TRIVIAL_VOCAB = 151936
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class _Table:
-    """The trivial model: it looks its logits up, and has no state."""
-
-    logits: Array
-
-    def step(self, state: None, tokens: Array, step: Array) -> tuple[None, Array]:
-        return state, self.logits[(tokens + step) % len(self.logits)]
-
-
-def _logits(rows: int, vocab: int, dtype: Any, seed: int) -> Array:
-    logits = _LOGIT_DEVIATION * np.random.default_rng(seed).standard_normal((rows, vocab), "f")
-    logits[:, EOS_ID] = 0  # far too unlikely to come, so that every loop runs to its end
-    return jax.device_put(logits.astype(dtype))
-
-
-def _seeded_llama(config: dict, dtype: Any) -> Model:
-    """A model whose logits are distributed as `_logits` are."""
-    model = Model.random(config, jax.random.key(0), dtype=dtype)
-    weights = {
-        "norm": {"weight": _LOGIT_DEVIATION * model.weights["norm"]["weight"]},
-        "embedding": {"weight": model.weights["embedding"]["weight"].at[EOS_ID].set(0)},
-    }
-    return dataclasses.replace(model, weights=model.weights | weights)
 
 
 @dataclasses.dataclass(frozen=True)
 class _Case:
     name: str
-    model: Model | _Table
+    model: Model | Table
     vocab: int
     dtype: Any
     batch: int
@@ -89,17 +40,12 @@ class _Case:
     steps: int
 
     def inputs(self, seed: int) -> tuple[Array, Array]:
-        return _logits(self.batch, self.vocab, self.dtype, seed), jax.random.key(seed)
+        return models.seeded_logits(self.batch, self.vocab, self.dtype, seed), jax.random.key(seed)
 
     def cache(self) -> Cache | None:
-        if isinstance(self.model, _Table):
+        if isinstance(self.model, Table):
             return None
-        config, slots = self.model.config, self.prompt_length + self.steps
-        shape = (self.batch, config.num_kv_heads, slots, config.head_size)
-        keys = [jax.random.key(i) for i in range(2 * config.num_layers)]
-        noise = [jax.random.normal(key, shape, self.dtype) for key in keys]
-        layers = list(zip(noise[::2], noise[1::2], strict=True))
-        return Cache(layers, jax.device_put(np.ones((self.batch, slots), bool)), self.prompt_length)
+        return models.seeded_cache(self.model, self.batch, self.prompt_length, self.steps)
 
     def ours(self, model: Any, cache: Any, logits: Array, key: Array) -> tuple[Any, ...]:
         """The tokens, the cache if it can serve again, and the rest, so that XLA must make it."""
@@ -141,10 +87,7 @@ class _Program:
         return tokens.block_until_ready()
 
     def peak_bytes(self) -> int:
-        """Weights, cache, results and scratch."""
-        memory = self._compiled.memory_analysis()
-        held = memory.argument_size_in_bytes + memory.output_size_in_bytes
-        return held - memory.alias_size_in_bytes + memory.temp_size_in_bytes
+        return models.peak_bytes(self._compiled)
 
 
 def _check(case: _Case, ours: _Program, plain: _Program) -> None:
@@ -188,18 +131,20 @@ def _fastest_draws(pool: ThreadPoolExecutor, cases: list[_Case]) -> list[Any]:
 
 def _cases(pool: ThreadPoolExecutor, tiny: bool) -> list[_Case]:
     """The float32 cases come first, and are there to be checked, not timed."""
-    llamas, vocab = ({"tiny Llama": _TINY_LLAMA}, 512) if tiny else (_LLAMAS, _TRIVIAL_VOCAB)
+    llamas, vocab = (
+        ({"tiny Llama": models.TINY_LLAMA}, 512) if tiny else (_LLAMAS, models.TRIVIAL_VOCAB)
+    )
     prompt_length, steps = (8, 16) if tiny else (512, 128)
-    jobs = [("float32 check", _TINY_LLAMA, jnp.float32, [(8, None), (8, 4)])]
+    jobs = [("float32 check", models.TINY_LLAMA, jnp.float32, [(8, None), (8, 4)])]
     sizes = [(1, None)] if tiny else [(1, None), (64, None), (8, 4)]
     jobs += [(name, config, jnp.bfloat16, sizes) for name, config in llamas.items()]
-    models = pool.map(lambda job: _seeded_llama(job[1], job[2]), jobs)
+    made = pool.map(lambda job: models.seeded_llama(job[1], job[2]), jobs)
     cases = [
         _Case(name, model, config["vocab_size"], dtype, *size, prompt_length, steps)
-        for (name, config, dtype, sizes), model in zip(jobs, models, strict=True)
+        for (name, config, dtype, sizes), model in zip(jobs, made, strict=True)
         for size in sizes
     ]
-    table = _Table(_logits(64, vocab, jnp.bfloat16, seed=100))
+    table = Table(models.seeded_logits(64, vocab, jnp.bfloat16, seed=100))
     name = f"trivial model, V={vocab}"
     return cases + [_Case(name, table, vocab, jnp.bfloat16, 1, k, 0, steps) for k in (None, 4)]
 

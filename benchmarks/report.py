@@ -9,14 +9,16 @@ _EXTRAS = {
     "bytes": "{:.2f} TB/s",
     "tokens_per_s": "{:.0f} tokens/s",
     "floors": "{:.2f} times the floor",
+    "tokens_a_call": "{:.2f} tokens a call",
     "peak_bytes": "{:.0f} MB",
+    "peak_bytes_at_10": "{:.0f} MB at ten times the queue",
     "scratch_bytes": "{:.0f} MB of scratch",
     "scratch_bytes_at_10": "{:.0f} MB at ten times the rows",
 }
 
 
 def _describe(row: dict) -> str:
-    scale = {"bytes": row["us"] * 1e6, "tokens_per_s": 1, "floors": 1}
+    scale = {"bytes": row["us"] * 1e6, "tokens_per_s": 1, "tokens_a_call": 1, "floors": 1}
     extras = [form.format(row[x] / scale.get(x, 1e6)) for x, form in _EXTRAS.items() if x in row]
     return f"{row['contender']} {row['us']:.1f}" + (f" ({', '.join(extras)})" if extras else "")
 

@@ -2,24 +2,24 @@
 
 import argparse
 import contextlib
+import json
 import signal
 import sys
-import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
 import jax
 import numpy as np
-from jax import Array
 
 import jaxdecode as jd
-from jaxdecode.demo import Cache, Model, Tokenizer
+from jaxdecode.demo import Model, Tokenizer
 from jaxdecode.demo._checkpoint import read_json
+from jaxdecode.demo._job import Job
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _PROMPT = "Explain in two sentences why the sky is blue."
-_TEMPERATURE = 0.6
+_TEMPERATURE, _LOOKUP_DRAFTS, _MODEL_DRAFTS, _SLOTS = 0.6, 8, 4, 8
 _SAMPLING_ONLY = ("temperature", "top_k", "top_p", "min_p", "presence_penalty", "frequency_penalty")
 _ENDINGS = {
     jd.FinishReason.EOS: "ended by the model",
@@ -50,7 +50,7 @@ class _Parser(argparse.ArgumentParser):
 def _parser() -> _Parser:
     parser = _Parser(prog="python -m jaxdecode.demo", description=__doc__)
     add = parser.add_argument
-    add("prompt", nargs="?", default=_PROMPT, help="default: %(default)s")
+    add("prompt", nargs="?", help=f"default: {_PROMPT}")
     add("--model", default=_MODEL, help="a Hugging Face name or a folder (default: %(default)s)")
     add("--dtype", default="float32", choices=["float32", "bfloat16", "float16"])
     add("--no-chat", action="store_true", help="continue the prompt, with no chat template")
@@ -71,6 +71,17 @@ def _parser() -> _Parser:
     add("--beams", type=int, metavar="N", help="search with N beams, and print the best text")
     add("--length-penalty", type=float, metavar="X", help="higher favours longer (default: 1)")
 
+    group = parser.add_argument_group("speculation, which gives the same text in fewer model calls")
+    add = group.add_mutually_exclusive_group().add_argument
+    add("--lookup", action="store_true", default=None, help="draft by copying earlier text")
+    add("--draft-model", metavar="MODEL", help="draft with this model, which has the same tokens")
+    defaults = f"default: {_LOOKUP_DRAFTS} by lookup, {_MODEL_DRAFTS} by a model"
+    group.add_argument("--num-drafts", type=int, metavar="N", help=defaults)
+
+    add = parser.add_argument_group("many prompts").add_argument
+    add("--prompts", type=Path, metavar="FILE", help="one a line; prints a line of JSON for each")
+    add("--slots", type=int, metavar="N", help=f"how many run at once (default: {_SLOTS})")
+
     add = parser.add_argument_group("constraints").add_mutually_exclusive_group().add_argument
     add("--regex", metavar="PATTERN", help="the whole text must match this")
     add("--json-schema", type=Path, metavar="FILE", help="the text must be JSON of this schema")
@@ -83,16 +94,21 @@ def _strategy_options(args: argparse.Namespace) -> dict[str, Any]:
     def given(*names: str) -> dict[str, Any]:
         return {name: getattr(args, name) for name in names if getattr(args, name) is not None}
 
-    if args.max_new_tokens < 1:
-        raise ValueError(f"--max-new-tokens must be at least 1, got {args.max_new_tokens}")
+    for name, count in given("max_new_tokens", "num_drafts", "slots").items():
+        if count < 1:
+            raise ValueError(f"--{name.replace('_', '-')} must be at least 1, got {count}")
+    if given("num_drafts") and not given("lookup", "draft_model"):
+        raise ValueError("--num-drafts needs --lookup or --draft-model")
+    if given("slots") and not given("prompts"):
+        raise ValueError("--slots needs --prompts")
     shared = given("max_new_tokens", "repetition_penalty", "implementation")
     sampling, search = given(*_SAMPLING_ONLY), given("length_penalty")
     if args.beams is None:
         if search:
             raise ValueError("--length-penalty needs --beams")
         return {"temperature": _TEMPERATURE} | shared | sampling
-    if sampling:
-        flag = next(iter(sampling)).replace("_", "-")
+    if unfit := sampling | given("lookup", "draft_model", "prompts"):
+        flag = next(iter(unfit)).replace("_", "-")
         raise ValueError(f"--{flag} is for sampling, and does not go with --beams")
     return {"num_beams": args.beams, "num_return": 1} | shared | search
 
@@ -104,6 +120,28 @@ def _constraint(args: argparse.Namespace, tokenizer: Tokenizer) -> jd.constraint
         schema = read_json(args.json_schema)
         return jd.constraints.JsonSchema(schema, tokenizer.backend, eos_id=tokenizer.eos_id)
     return None
+
+
+def _texts(args: argparse.Namespace) -> list[str]:
+    if args.prompts is None:
+        return [_PROMPT if args.prompt is None else args.prompt]
+    if args.prompt is not None:
+        raise ValueError("give a prompt or --prompts, not both")
+    try:
+        lines = args.prompts.read_text("utf-8-sig").split("\n")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{args.prompts} must be saved as UTF-8: {error}") from None
+    if not (texts := [line.strip() for line in lines if line.strip()]):
+        raise ValueError(f"{args.prompts} holds no prompt")
+    return texts
+
+
+def _draft_model(args: argparse.Namespace, tokenizer: Tokenizer) -> Model | None:
+    if args.draft_model is None:
+        return None
+    if Tokenizer.load(args.draft_model).vocab_size != tokenizer.vocab_size:
+        raise ValueError(f"--draft-model {args.draft_model} has other tokens than {args.model}")
+    return Model.load(args.draft_model, dtype=args.dtype)
 
 
 class _Printer:
@@ -127,46 +165,13 @@ class _Printer:
         self._printed = max(self._printed, len(text))
 
 
-def _timed_generate(
-    model: Model,
-    strategy: jd.Sampler | jd.BeamSearch,
-    prompt: np.ndarray,
-    key: Array,
-    on_token: Callable[..., None] | None,
-) -> tuple[jd.Generation, float]:
-    """The result, and the seconds that the loop took once compiled."""
-
-    def loop(model: Model, strategy: Any, cache: Cache, logits: Array, key: Array) -> jd.Generation:
-        return jd.generate(
-            strategy,
-            model.step,
-            cache,
-            logits,
-            key=key,
-            prompt=prompt,
-            state_axes=cache.axes,
-            cache_start=cache.start,
-            on_token=on_token,
-        )
-
-    inputs = (model, strategy, *model.prefill(prompt, strategy.max_new_tokens), key)
-    compiled = jax.jit(loop).lower(*inputs).compile()
-    jax.block_until_ready(inputs)
-    start = time.perf_counter()
-    result = jax.block_until_ready(compiled(*inputs))
-    jax.effects_barrier()
-    return result, time.perf_counter() - start
-
-
-def _prepare(
-    args: argparse.Namespace,
-) -> tuple[Model, Tokenizer, jd.Sampler | jd.BeamSearch, np.ndarray]:
+def _prepare(args: argparse.Namespace) -> tuple[Job, Tokenizer, list[str]]:
     """Loads and checks all that the user named, without running the model."""
-    options = _strategy_options(args)
+    options, texts = _strategy_options(args), _texts(args)
     # Any operation says why the implementation cannot run.
     jd.softmax(np.zeros(1, np.float32), implementation=args.implementation)
     tokenizer = Tokenizer.load(args.model)
-    prompt = tokenizer.encode(args.prompt, chat=not args.no_chat)
+    prompts = tokenizer.encode(texts, chat=not args.no_chat)
     with _mistakes(TypeError):
         constraint = _constraint(args, tokenizer)
     model = Model.load(args.model, dtype=args.dtype)
@@ -177,31 +182,60 @@ def _prepare(
             constraint=constraint,
             **options,
         )
-    model.config.check_room(prompt.shape[1], args.max_new_tokens)
-    jax.eval_shape(
-        lambda: strategy.init(1, model.config.vocab_size, key=jax.random.key(0), prompt=prompt)
+    draft = _draft_model(args, tokenizer)
+    num_drafts = args.num_drafts or (
+        _MODEL_DRAFTS if draft else _LOOKUP_DRAFTS if args.lookup else 0
     )
-    return model, tokenizer, strategy, prompt
+    job = Job(model, draft, strategy, prompts, jax.random.key(args.seed % 2**32), num_drafts)
+    for each in filter(None, (model, draft)):
+        each.config.check_room(prompts.shape[1], job.room)
+    width = model.config.vocab_size
+    jax.eval_shape(lambda: strategy.init(len(prompts), width, key=job.key, prompt=prompts))
+    return job, tokenizer, texts
+
+
+def _answer(job: Job, tokenizer: Tokenizer) -> tuple[jd.Generation, float, str]:
+    printer = _Printer(tokenizer)
+    # Which beam wins is known only at the end.
+    result, seconds = job.decode(printer.on_token if isinstance(job.strategy, jd.Sampler) else None)
+    length, reason = result.lengths.item(), jd.FinishReason(result.finish_reason.item())
+    printer.finish(np.ravel(result.tokens)[:length])
+    if reason not in _ENDINGS:
+        _refuse("no token could follow: the logits are NaN, or the constraint allows none")
+    return result, seconds, f"{length} tokens, {_ENDINGS[reason]}"
+
+
+def _answer_all(
+    job: Job, tokenizer: Tokenizer, texts: list[str], slots: int
+) -> tuple[jd.Generation, float, str]:
+    result, seconds = job.decode_queue(min(slots, len(texts)), progress=sys.stderr.isatty())
+    out = jax.device_get(result)
+    for prompt, tokens, length, reason in zip(
+        texts, out.tokens, out.lengths, out.finish_reason, strict=True
+    ):
+        text, ending = tokenizer.decode(tokens[:length]), jd.FinishReason(reason).name
+        line = {"prompt": prompt, "text": text, "finish_reason": ending}
+        print(json.dumps(line, ensure_ascii=False))
+    return result, seconds, f"{out.lengths.sum()} tokens for {len(texts)} prompts"
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     """Runs the command line. The text goes to standard output, all else to standard error."""
     args = _parser().parse_args(argv)
     with _mistakes(ValueError, OSError, ImportError, RuntimeError):
-        model, tokenizer, strategy, prompt = _prepare(args)
+        job, tokenizer, texts = _prepare(args)
 
     # From here on an exception is a bug, and keeps its traceback.
-    key = jax.random.key(args.seed % 2**32)
-    printer = _Printer(tokenizer)
-    # Which beam wins is known only at the end.
-    on_token = printer.on_token if args.beams is None else None
-    result, seconds = _timed_generate(model, strategy, prompt, key, on_token)
-    length, reason = result.lengths.item(), jd.FinishReason(result.finish_reason.item())
-    printer.finish(np.ravel(result.tokens)[:length])
-    if reason not in _ENDINGS:
-        _refuse("no token could follow: the logits are NaN, or the constraint allows none")
+    if args.prompts is None:
+        result, seconds, summary = _answer(job, tokenizer)
+    else:
+        result, seconds, summary = _answer_all(job, tokenizer, texts, args.slots or _SLOTS)
+    tokens = result.lengths.sum().item()
+    if result.model_calls:
+        # Each first token comes from the prefill.
+        summary += f"; {(tokens - len(texts)) / result.model_calls.item():.2f} tokens a call"
     print(
-        f"[{length} tokens, {_ENDINGS[reason]}; {length / seconds:.1f} tokens/s; "
+        f"[{summary}; {tokens / seconds:.1f} tokens/s; "
         f"implementation: {args.implementation or jd.default_implementation()} "
         f"on {jax.devices()[0].device_kind}]",
         file=sys.stderr,

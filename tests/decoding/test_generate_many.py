@@ -35,7 +35,8 @@ JOBS = [
     ("own constraint", None, 2, 20),
     ("choices", None, None, 12),
     ("regex", "lookup", 2, 5),
-    ("grammar", None, None, 2),
+    ("grammars", None, None, 2),
+    ("triggers", "lookup", 2, 4),
 ]
 
 

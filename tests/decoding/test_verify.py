@@ -52,7 +52,12 @@ def test_equals_steps_up_to_the_first_wrong_draft(family, budget, implementation
 
 
 def test_an_accepted_draft_has_the_records_of_a_drawn_token(implementation):
-    options = {"temperature": 0.5, "top_k": 2, "implementation": implementation}
+    options = {
+        "temperature": 0.5,
+        "top_k": 2,
+        "tempered_logprobs": True,
+        "implementation": implementation,
+    }
     sampler = jd.Sampler(max_new_tokens=4, **options)
     logits = np.broadcast_to(np.log(np.float32([0.5, 0.3, 0.2])), (8, 2, 3))
     state = sampler.verify(sampler.init(8, 3, key=KEYS[0]), logits, np.zeros((8, 1), int))
@@ -62,6 +67,7 @@ def test_an_accepted_draft_has_the_records_of_a_drawn_token(implementation):
     np.testing.assert_array_equal(out.tokens[:, 0] == 0, accepted)
     np.testing.assert_allclose(out.logprobs[accepted, 0], -0.307, atol=1e-3)
     np.testing.assert_allclose(out.raw_logprobs[accepted, 0], -0.693, atol=1e-3)
+    np.testing.assert_allclose(out.tempered_logprobs[accepted, 0], -0.419, atol=1e-3)
 
 
 def test_a_bad_argument_is_named():

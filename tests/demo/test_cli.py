@@ -93,6 +93,41 @@ def test_it_prints_what_generate_gives(demo, folder, flags, strategy):
     )
 
 
+@pytest.mark.slow
+def test_speculation_prints_the_same_text_and_its_tokens_a_call(demo, folder):
+    def rate(report):
+        return float(re.search(r"([\d.]+) tokens a call", report)[1])
+
+    plain, report = demo("hi", "--max-new-tokens", 13)
+    assert report.startswith("[13 tokens")
+    text, report = demo("hi", "--max-new-tokens", 13, "--lookup")
+    assert text == plain
+    assert rate(report) >= 1
+    text, report = demo("hi", "--max-new-tokens", 13, "--draft-model", folder, "--num-drafts", 3)
+    assert (text, rate(report)) == (plain, 4)
+
+
+@pytest.mark.slow
+def test_a_file_of_prompts_saved_on_windows(demo, folder, tmp_path):
+    texts, path = ["hé", "a longer one", "x"], tmp_path / "prompts.txt"
+    path.write_text(f"{texts[0]}\n\n{texts[1]} \n{texts[2]}", "utf-8-sig", newline="\r\n")
+    printed, report = demo("--prompts", path, "--slots", 2, "--draft-model", folder)
+    model, tokenizer = Model.load(folder), Tokenizer.load(folder)
+    sampler = jd.Sampler(max_new_tokens=32, temperature=0.6, eos_id=257, vocab_size=258)
+    keys = jax.random.split(jax.random.key(0), 3)
+    out = jd.generate(sampler, model.step, *model.prefill(tokenizer.encode(texts), 32), key=keys)
+    expected = [
+        {
+            "prompt": text,
+            "text": tokenizer.decode(out.tokens[i, : out.lengths[i]]),
+            "finish_reason": jd.FinishReason(out.finish_reason[i].item()).name,
+        }
+        for i, text in enumerate(texts)
+    ]
+    assert [json.loads(line) for line in printed.split("\n")[:-1]] == expected
+    assert f"{out.lengths.sum()} tokens for 3 prompts" in report
+
+
 def test_streaming_waits_for_whole_characters(folder, capsys):
     printer, pieces = _Printer(Tokenizer.load(folder)), []
     for step, byte in enumerate("a€b".encode()):
@@ -134,6 +169,15 @@ def test_a_schema_file_saved_on_windows_and_an_ascii_terminal(folder, tmp_path):
         (["--model", "/no/such/folder"], "neither a folder nor a model"),
         ([""], "at least one token"),
         (["caf\udce9"], "a prompt must be valid Unicode"),
+        (["--lookup", "--beams", "2"], "--lookup is for sampling"),
+        (["--lookup", "--draft-model", "m"], "not allowed with"),
+        (["--lookup", "--num-drafts", "0"], "--num-drafts must be at least 1"),
+        (["--num-drafts", "2"], "needs --lookup or --draft-model"),
+        (["--slots", "2"], "--slots needs --prompts"),
+        (["--prompts", "absent.txt"], "absent.txt"),
+        (["--prompts", os.devnull], "holds no prompt"),
+        (["--prompts", sys.executable], "must be saved as UTF-8"),
+        (["hi", "--prompts", __file__], "not both"),
         (["--top-k", 10**20], "top_k must be"),
     ],
 )

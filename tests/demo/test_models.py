@@ -212,3 +212,36 @@ def test_logits_are_nan_once_the_cache_is_full(tmp_path):
 def test_prefill_names_a_bad_argument(tmp_path, prompt, max_new_tokens, message):
     with pytest.raises(ValueError, match=message):
         tiny_model(tmp_path, "linear_rope").prefill(prompt, max_new_tokens)
+
+
+def test_extend_gives_what_steps_give_with_each_row_at_its_own_place(tmp_path):
+    model = tiny_model(tmp_path, "linear_rope")
+    cache, first = model.prefill([[-1, 5, 6], [7, 8, 9]], 5)
+    tokens = np.array([[1, 2, 3, 4, 5, 6], [9, 8, 7, 6, 5, 4]])
+    expected = replay(model, cache, first, tokens)[:, 1:]
+    extend = jax.jit(lambda model, *inputs: model.extend(*inputs))
+    # Row 0's last two tokens stand for rejected drafts, and row 1 then runs past the cache.
+    cache, _ = extend(model, cache, np.array([[1, 20, 21], [9, 8, 7]]), np.array([0, 0]))
+    _, logits = extend(model, cache, np.array([tokens[0, 1:4], tokens[1, 3:]]), np.array([1, 3]))
+    np.testing.assert_allclose(logits[0], expected[0, 1:4], atol=1e-4)
+    np.testing.assert_allclose(logits[1, :2], expected[1, 3:], atol=1e-4)
+    assert np.isnan(logits[1, 2]).all()
+
+
+@pytest.mark.hub
+@pytest.mark.slow
+def test_smollm_gives_the_same_text_with_speculation():
+    model, tokenizer = load(SMOLLM), Tokenizer.load(SMOLLM)
+    prompt = tokenizer.encode(["Repeat this: the quick brown fox jumps over the lazy dog", "Hi!"])
+    assert prompt[1, 0] == -1
+    sampler = jd.Sampler(max_new_tokens=20, temperature=0.7, top_p=0.9, eos_id=tokenizer.eos_id)
+    cache, logits = model.prefill(prompt, 20 + 4)
+    shared = {"key": jax.random.key(0), "prompt": prompt}
+    shared |= {"state_axes": cache.axes, "cache_start": cache.start}
+    expected = jd.generate(sampler, model.step, cache, logits, **shared)
+    out = jd.speculate(
+        sampler, model.extend, cache, logits, drafter=jd.drafters.Lookup(4), **shared
+    )
+    np.testing.assert_array_equal(out.tokens, expected.tokens)
+    np.testing.assert_allclose(out.logprobs, expected.logprobs, atol=1e-3)
+    assert out.model_calls < expected.lengths.max() - 1

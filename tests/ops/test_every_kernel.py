@@ -3,6 +3,8 @@
 The sanitizers are up to a thousand times slower than a plain run, so the calls are few and small.
 """
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -170,6 +172,21 @@ def test_reorder_beams(beams):
     for leaf in [*leaves, tree[1].swapaxes(0, 1)]:
         leaf[:, 1:4] = leaf[parents, 1:4]
     assert_same(got, tree)
+
+
+@pytest.mark.parametrize("length", [1, NARROW, WIDE])
+def test_lookup(length):
+    text = noise((3, length)) % np.array([[2], [50], [2**20]])
+
+    def drafts(implementation):
+        drafter = jd.drafters.Lookup(40, max_match=9, corpus=text[::-1])
+        sampler = jd.Sampler(max_new_tokens=length, temperature=0, implementation=implementation)
+        state = sampler.init(3, 2**20, prompt=text)
+        lengths = np.array([length, length // 2, length + 7], np.int32)
+        state = dataclasses.replace(state, generated=text.astype(np.int32), lengths=lengths)
+        return drafter.propose(text.astype(np.int32), sampler, state, None)[1]
+
+    assert_same(drafts("cuda"), drafts("xla"))
 
 
 def test_masks():

@@ -142,6 +142,8 @@ def _filters(rng, n):
         "bias": rng.normal(0, 0.5, (n, V)),
         "max_lengths": rng.integers(0, T + 6, n),
         "pad_id": rng.integers(-1, V + 5, n),
+        "top_logprobs": 2,
+        "entropies": True,
     }
 
 
@@ -158,6 +160,8 @@ def _history(rng, n):
             rng.integers(0, V, (n, 12, 2)), ((0, 0), (0, 0), (0, 1)), constant_values=-1
         ),
         "processor": _discourage_recent,
+        "tempered_logprobs": True,
+        "kept_tokens": 3,
     }
 
 
@@ -181,7 +185,7 @@ def _triggers(rng, n):
     choices = c.Choices(_each(rng, n, [[[3, 4, 5], [8]], None, [[9, 9], [9]]]), EOS)
     parts = (
         c.After([7, 8], choices, max_tokens=rng.integers(0, 7, n), required=rng.random(n) < 0.7),
-        c.StopStrings(_each(rng, n, [["a", "01"], ["bc", ")"], None]), _tokenizer()),
+        c.StopStrings(_each(rng, n, [["a", "01"], ["bc", ")"], None]), tokenizer()),
         c.NoRepeatNgram(_each(rng, n, [4, None, 3])),
         c.BannedSequences(_each(rng, n, [[[5, 6], [11]], [[10]], None])),
     )
@@ -190,8 +194,8 @@ def _triggers(rng, n):
 
 def _grammars(rng, n):
     sources = _each(rng, n, ['start: "(" start ")" | /[abc]+/', 'root ::= [01c]{2,6} "a"', None])
-    after = jd.constraints.After(11, jd.constraints.Grammar(sources, _tokenizer()), max_tokens=2)
-    stops = jd.constraints.StopStrings("a", _tokenizer())
+    after = jd.constraints.After(11, jd.constraints.Grammar(sources, tokenizer()), max_tokens=2)
+    stops = jd.constraints.StopStrings("a", tokenizer())
     # To the grammars, the second EOS id is the text "c".
     return {"constraint": jd.constraints.AllOf(after, stops), "eos_id": [EOS, 5]}
 

@@ -11,7 +11,7 @@ from jaxdecode._core.checks import align, as_int32, as_padded_ids, require, stat
 from jaxdecode._core.options import Option
 from jaxdecode._core.placement import run_sharded, spec_of
 from jaxdecode._core.pytree import pytree
-from jaxdecode._core.types import AnyArray, Nested, Numbers, TokenIds
+from jaxdecode._core.types import AnyArray, Bias, Nested, Numbers, TokenIds
 from jaxdecode._ops.sampling import options
 from jaxdecode._ops.scoring.twin import SAVED
 
@@ -60,7 +60,7 @@ def check_operands(
     tokens: TokenIds,
     kept_tokens: Nested | None,
     num_kept: Numbers | None,
-    **settings: Nested | None,
+    **settings: Bias | None,
 ) -> dict[str, AnyArray | None]:
     """The kernel's operands after `logits`, of which only the shape and dtype are read."""
     rows, width = logits.shape[:-1], logits.shape[-1]

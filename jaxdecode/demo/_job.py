@@ -1,0 +1,87 @@
+"""What the command line runs: one prompt or a queue of them, with or without drafts."""
+
+import dataclasses
+import functools
+import time
+from collections.abc import Callable
+
+import jax
+import numpy as np
+from jax import Array
+
+import jaxdecode as jd
+from jaxdecode.demo._model import Cache, Model
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """With `num_drafts` it speculates: by `draft`, or by lookup if that is None."""
+
+    model: Model
+    draft: Model | None
+    strategy: jd.Sampler | jd.BeamSearch
+    prompts: np.ndarray
+    key: Array
+    num_drafts: int = dataclasses.field(metadata={"static": True})
+
+    @property
+    def room(self) -> int:
+        """The slots that a cache needs after the prompt."""
+        return self.strategy.max_new_tokens + self.num_drafts
+
+    def _drafter(self, cache: Cache | None) -> jd.drafters.Drafter:
+        if self.draft is None:
+            return jd.drafters.Lookup(self.num_drafts)
+        prefill = None if cache else functools.partial(self.draft.prefill, max_new_tokens=self.room)
+        return jd.drafters.DraftModel(self.draft.extend, cache, self.num_drafts, prefill_fn=prefill)
+
+    def decode(self, on_token: Callable[..., None] | None) -> tuple[jd.Generation, float]:
+        """The result for one prompt, and the seconds that the loop took once compiled."""
+
+        def loop(job: Job, cache: Cache, logits: Array, drafts: Cache | None) -> jd.Generation:
+            run = functools.partial(jd.generate, job.strategy, job.model.step)
+            if job.num_drafts and isinstance(job.strategy, jd.Sampler):
+                drafter = job._drafter(drafts)
+                run = functools.partial(
+                    jd.speculate, job.strategy, job.model.extend, drafter=drafter
+                )
+            return run(
+                cache,
+                logits,
+                key=job.key,
+                prompt=job.prompts,
+                state_axes=cache.axes,
+                cache_start=cache.start,
+                on_token=on_token,
+            )
+
+        drafts = self.draft and self.draft.prefill(self.prompts, self.room)[0]
+        return _timed(loop, self, *self.model.prefill(self.prompts, self.room), drafts)
+
+    def decode_queue(self, slots: int, progress: bool) -> tuple[jd.Generation, float]:
+        """The same for all the prompts. Here the time includes their prefill."""
+
+        def loop(job: Job) -> jd.Generation:
+            assert isinstance(job.strategy, jd.Sampler)
+            return jd.generate_many(
+                job.strategy,
+                functools.partial(job.model.prefill, max_new_tokens=job.room),
+                job.model.extend,
+                job.prompts,
+                slots=slots,
+                key=job.key,
+                drafter=job._drafter(None) if job.num_drafts else None,
+                progress=progress,
+            )
+
+        return _timed(loop, self)
+
+
+def _timed(loop: Callable[..., jd.Generation], *inputs: object) -> tuple[jd.Generation, float]:
+    compiled = jax.jit(loop).lower(*inputs).compile()
+    jax.block_until_ready(inputs)
+    start = time.perf_counter()
+    result = jax.block_until_ready(compiled(*inputs))
+    jax.effects_barrier()
+    return result, time.perf_counter() - start

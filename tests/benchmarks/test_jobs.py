@@ -1,0 +1,22 @@
+"""The benchmarks of speculation and slots run, and pass their own checks."""
+
+import pytest
+
+from benchmarks import report, slots, speculation
+
+pytestmark = pytest.mark.slow
+
+
+def test_replayed_transcripts_accept_drafts_as_their_kind_does():
+    rows = list(speculation.run(tiny=True))
+    rates = {
+        (row["op"], row["case"]): row["tokens_a_call"] for row in rows if "tokens_a_call" in row
+    }
+    assert rates["Lookup, 1B", "no draft accepted, batch 2"] == 1
+    assert rates["Lookup, 1B", "editing code, batch 2"] > rates["Lookup, 1B", "open text, batch 2"]
+    assert 1 < rates["DraftModel, 1B for 8B", "open text, batch 2"] <= speculation.MODEL_DRAFTS + 1
+    assert "tokens a call" in report.table(rows)
+
+
+def test_a_queue_is_timed_with_and_without_a_tail():
+    assert report.table(list(slots.run(tiny=True))).count("at ten times the queue") == 2
