@@ -44,6 +44,9 @@ def fetch(source: Source, filename: str) -> Path:
     try:
         return Path(hub.hf_hub_download(os.fspath(source), filename))
     except errors.LocalEntryNotFoundError as error:
+        # A mirror's 404 lacks the header by which the client knows the Hub's.
+        if getattr(getattr(error.__cause__, "response", None), "status_code", None) == 404:
+            raise _Absent(f"found no {filename} on Hugging Face for {source}") from error
         # The Hub gave no answer. Offline, the cache is all there is, as if it were a folder.
         # Otherwise the file is absent only if the cache remembers that the Hub once said so.
         if hub.constants.HF_HUB_OFFLINE or hub.try_to_load_from_cache(os.fspath(source), filename):

@@ -34,7 +34,7 @@ def failing(tmp_path, monkeypatch):
             self.send_header("Content-Length", len(body))
             self.send_header("ETag", hashlib.sha1(body).hexdigest())
             self.send_header("X-Repo-Commit", "0" * 40)
-            if status == 404:
+            if status == 404 and not statuses.get("mirror"):
                 self.send_header("X-Error-Code", "EntryNotFound")
             self.end_headers()
             return body
@@ -74,6 +74,11 @@ def test_only_not_found_means_absent(failing, filename, status):
     with pytest.raises(OSError, match=rf"(?s)did not say whether {NAME} has {filename}.*{status}"):
         Tokenizer.load(NAME)
     failing.clear()
+    assert_loads()
+
+
+def test_the_bare_404_of_a_mirror_means_absent_too(failing):
+    failing["mirror"] = True
     assert_loads()
 
 
