@@ -105,11 +105,25 @@ def test_shards_keep_step_under_shard_map(run, monkeypatch):
 
 
 @each_loop
-def test_vmap_with_strict_settings_and_wide_types(run):
+def test_vmap_with_wide_types(run):
     inputs = [x.reshape(2, N // 2, *x.shape[1:]) for x in (PROMPTS, KEYS, BUDGETS)]
-    with jax.enable_x64(), jax.numpy_rank_promotion("raise"):
+    with jax.enable_x64():
         out = jax.jit(jax.vmap(lambda *inputs: rows_of(run(*inputs))))(*inputs)
     assert_equal(jax.tree.map(lambda x: np.asarray(x).reshape(N, *x.shape[2:]), out), expected())
+
+
+def test_strict_rank_promotion():
+    sampler = jd.Sampler(max_new_tokens=T, num_samples=2, max_lengths=BUDGETS)
+
+    def both():
+        drafters = MODEL.as_drafter(2), jd.drafters.Lookup(2, corpus=PROMPTS)
+        queued = MODEL.generate_many(sampler, PROMPTS, slots=3, key=KEYS, drafter=drafters[0])
+        return queued.tokens, MODEL.speculate(
+            sampler, PROMPTS, key=KEYS, drafter=drafters[1]
+        ).tokens
+
+    with jax.numpy_rank_promotion("raise"):
+        assert [x.shape for x in jax.eval_shape(both)] == [(N, 2, T)] * 2
 
 
 @each_axis_type
