@@ -92,6 +92,19 @@ def test_the_kernels_record_it_bit_for_bit_at_any_batch_size(rows, top_logprobs)
     check_records(logits, "cuda", top_logprobs, **mixed_settings(rows, 50257))
 
 
+@pytest.mark.slow
+def test_verify_records_what_steps_do(implementation):
+    sampler = jd.Sampler(max_new_tokens=4, temperature=0.7, **ALL, implementation=implementation)
+    logits, state = TABLE[:6].reshape(2, 3, V), sampler.init(2, V, key=KEY)
+    stepped = state
+    for i in range(3):
+        stepped = sampler.step(stepped, logits[:, i])
+    verified = sampler.verify(state, logits, stepped.generated[:, :2])
+    got, expected = map(sampler.finalize, (verified, stepped))
+    for name in set.union(*FIELDS.values()):
+        assert_as_scored(getattr(got, name), getattr(expected, name), implementation)
+
+
 def test_the_three_log_probabilities(implementation):
     options = {"temperature": 0.5, "top_k": 2, "implementation": implementation}
     sampler = jd.Sampler(max_new_tokens=1, num_samples=8, tempered_logprobs=True, **options)

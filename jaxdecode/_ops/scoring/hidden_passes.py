@@ -19,6 +19,7 @@ from jaxdecode._ops.scoring.twin import SAVED, Saved
 
 # None stands for an operand that was left out. It is typed as an array, to suit `**operands`.
 Operands: TypeAlias = dict[str, Array]
+_HEADS = ("head", "finite_head")
 
 
 class Plan(NamedTuple):
@@ -50,9 +51,9 @@ def _logits(plan: Plan, hidden: Array, head: Array) -> Array:
     )
 
 
-def _live(results: Sequence[Array], hidden: Array) -> Array:
-    """`hidden` with zeros in the rows that have no gradient, where a NaN would reach the head's."""
-    return jnp.where(jnp.isnan(Saved(*results[:SAVED]).log_mass)[:, None], 0, hidden)
+def _live(results: Sequence[Array], x: Array) -> Array:
+    """`x` with zeros in the rows that have no gradient, so that no NaN crosses a matmul there."""
+    return jnp.where(jnp.isnan(Saved(*results[:SAVED]).log_mass)[:, None], 0, x)
 
 
 def forward(
@@ -89,12 +90,9 @@ def backward(
     mesh: AbstractMesh | None,
     **operands: Array,
 ) -> Mapping[str, Array]:
-    through_logits = {"hidden", "head", "soft_cap"}
-    of_score = [name for name in wanted if name not in through_logits]
-    of_score += ["logits"] * any(name in through_logits for name in wanted)
-    if "hidden" in wanted and any(
-        operands[n] is not None for n in ("bias", "bitmask", "vocab_size")
-    ):
+    of_score = {"logits" if name in ("hidden", "head", "soft_cap") else name for name in wanted}
+    bans = any(operands[name] is not None for name in ("bias", "bitmask", "vocab_size"))
+    if bans and "hidden" in wanted:
         # The head's row for a banned token may hold anything, and zero times NaN is NaN.
         operands["finite_head"] = jnp.where(jnp.isfinite(operands["head"]), operands["head"], 0)
 
@@ -117,20 +115,16 @@ def backward(
         )
         if "logits" in found:
             d_logits, d_cap = uncap(found["logits"].astype(logits.dtype))
+            d_hidden = _matmul(plan, "nv,vd->nd", d_logits, finite_head, logits.dtype)
             found = {
                 **found,
                 "soft_cap": d_cap,
-                "hidden": _matmul(plan, "nv,vd->nd", d_logits, finite_head, logits.dtype).astype(
-                    hidden.dtype
-                ),
+                "hidden": _live(results, d_hidden).astype(hidden.dtype),
                 "head": _matmul(plan, "nv,nd->vd", d_logits, hidden, jnp.float32),
             }
         return None, {name: found[name] for name in wanted}
 
     return _run(step, operands, (results, cotangents), plan, mesh)[1]
-
-
-_HEADS = ("head", "finite_head")
 
 
 def _run(

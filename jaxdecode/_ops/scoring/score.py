@@ -47,7 +47,9 @@ def backward(
             implementation,
             overwrite=int(overwrite),
         )
-    rest = {name: operands[name].astype(jnp.float32) for name in wanted if name not in found}
+    rest = {
+        name: operands[name].astype(jnp.float32) for name in sorted(wanted) if name not in found
+    }
     if not rest:
         return found
 

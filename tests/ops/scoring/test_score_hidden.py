@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 from support.arrays import noise
 from support.meshes import make_grid, make_mesh, place
 from support.operations import assert_agree
-from support.scoring import check_score_hidden
+from support.scoring import check_score_hidden, with_gradient
 from support.selection import DTYPES
 
 import jaxdecode as jd
@@ -55,6 +55,15 @@ def test_replay_under_a_soft_cap(implementation, dtype):
     hidden, head, tokens = exact_inputs((21,), dtype)
     replay = {"kept_tokens": noise((21, 9)) % V - 1, "temperature": 0.7}
     check_score_hidden(hidden, head, tokens, implementation, 8, soft_cap=2.0, **replay)
+
+
+def test_a_nan_in_the_head_leaves_padding_at_zero(implementation):
+    hidden, head, _ = exact_inputs((10,))
+    head[4, 0], tokens = np.nan, np.arange(10, dtype=np.int32) - 5
+    options = {"chunk_size": 5, "implementation": implementation}
+    got, gradients = with_gradient(jd.score_hidden, (hidden, head), tokens, **options)
+    np.testing.assert_array_equal(got.logprob, [0] * 5 + [np.nan] * 5)
+    assert not any(gradient.any() for gradient in gradients)
 
 
 def test_mixed_dtypes_are_promoted(implementation):
