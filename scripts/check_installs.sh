@@ -6,7 +6,7 @@
 #
 #   git      installs the last commit from a git+file:// URL, as pure Python
 #   sdist    builds dist/*.tar.gz, and installs it as pure Python
-#   release  compiles that sdist into dist/*.whl, for every card, with PyPI's nvcc
+#   release  compiles that sdist into dist/*.whl, with PyPI's nvcc, for CUDAARCHS or every card
 #   wheel    installs that wheel
 #
 # PYTHON names the interpreter, which must be 3.12 or later for an abi3 wheel.
@@ -22,7 +22,8 @@ mkdir programs no-toolkit
 ln -s /usr/bin/* programs
 rm -f programs/nvcc
 export PATH=$scratch/programs CUDA_HOME=$scratch/no-toolkit
-unset CUDACXX CUDAARCHS JAXDECODE_CUDA PYTHONPATH
+unset CUDACXX JAXDECODE_CUDA PYTHONPATH
+IFS=';' read -ra architectures <<<"${CUDAARCHS:-80-real;86-real;90;100-real;120-real}"
 
 fail() { echo "check_installs: $*" >&2 && exit 1; }
 expect() { grep -qE -- "$1" "$2" || fail "expected /$1/ in: $(<"$2")"; }
@@ -73,18 +74,21 @@ step_release() {
   local size
   size=$(stat -c %s "$root"/dist/*.whl)
   echo "The wheel has $size bytes"
-  ((size < 25000000)) || fail "the wheel is over 25 MB"
+  ((size < 5000000 * ${#architectures[@]})) || fail "the wheel is over 5 MB an architecture"
 
   compiler/bin/pip install --quiet --no-deps nvidia-cuda-cuobjdump
   "$python" -m zipfile --extract "$root"/dist/*.whl unpacked
   for listing in --list-elf --list-ptx; do
     compiler/lib/python*/site-packages/nvidia/cu13/bin/cuobjdump $listing unpacked/*/_ffi/_cuda.*
   done >code
-  for code in sm_{80,86,90,100,120}.cubin sm_90.ptx; do expect "$code" code; done
+  for architecture in "${architectures[@]}"; do
+    [[ $architecture == *-virtual ]] || expect "sm_${architecture%-*}.cubin" code
+    [[ $architecture == *-real ]] || expect "sm_${architecture%-*}.ptx" code
+  done
 }
 
 step_wheel() {
-  install_and_run wheel "file://$(echo "$root"/dist/*.whl)" cp312-abi3- '80-real .* 120-real'
+  install_and_run wheel "file://$(echo "$root"/dist/*.whl)" cp312-abi3- "${architectures[*]}"
 }
 
 (($#)) || set -- git sdist release wheel

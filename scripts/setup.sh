@@ -11,7 +11,7 @@ venv=$1 extra=$2
 python=$venv/bin/python
 
 fail() { echo "jaxdecode: $*" >&2 && exit 1; }
-pip_install() { "$python" -m pip install --quiet --disable-pip-version-check "$@"; }
+pip_install() { "$python" -m pip install --quiet --no-compile --disable-pip-version-check "$@"; }
 
 # once NAME INPUTS COMMAND...: runs COMMAND unless it has succeeded with these inputs.
 once() {

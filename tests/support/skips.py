@@ -15,6 +15,7 @@ NEEDS = {
     "extension": "needs the CUDA extension",
     "plugin": "needs JAX's CUDA plugin",
     "nvcc": "needs nvcc",
+    "cmake": "needs CMake",
     # It holds tokenizers back, so the test extra leaves it out. CI picks its tests by that word.
     "transformers": "could not import 'transformers'",
     "packages": "could not import",  # from pytest.importorskip
