@@ -7,12 +7,12 @@
 # for cards without clusters, which a newer card can run too.
 #
 # The tests fail if JAX finds no GPU. Those that lack a package or a cached model are listed as
-# skipped, unless PYTEST_ADDOPTS has `--require packages` or `--require hub`.
+# skipped, unless PYTEST_ADDOPTS has `--require=packages` or `--require=hub`.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 python=${PYTHON:-python3}
 export HF_HUB_OFFLINE=${HF_HUB_OFFLINE:-1}
-pytest=("$python" -m pytest --require gpu --require extension)
+pytest=("$python" -m pytest --require=gpu --require=extension)
 
 step_build() {
   JAXDECODE_CUDA=1 CUDAARCHS=${CUDAARCHS:-$(scripts/card.sh)} \

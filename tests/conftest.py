@@ -40,6 +40,18 @@ settings.register_profile(
 )
 
 
+@pytest.hookimpl(trylast=True)
+def pytest_runtest_teardown(item, nextitem):
+    """Keeps earlier tests' programs from slowing later ones, and from filling the memory."""
+    if nextitem is None or nextitem.path == item.path:
+        return
+    if nextitem.path.parent != item.path.parent:
+        jax.clear_caches()
+        gc.unfreeze()
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(params=["xla", pytest.param("cuda", marks=pytest.mark.gpu)])
 def implementation(request):
     return request.param

@@ -11,12 +11,13 @@ import numpy as np
 _SIZES = (
     *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"),
     *("num_attention_heads", "num_key_value_heads", "head_dim", "max_position_embeddings"),
+    "sliding_window",
 )
 _SWITCHES = ("attention_bias", "mlp_bias", "tie_word_embeddings", "use_parallel_residual")
 _NUMBERS = (
     *("rms_norm_eps", "layer_norm_eps", "rope_theta", "partial_rotary_factor", "factor"),
     *("low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
-    *("rotary_emb_base", "rotary_pct", "sliding_window"),
+    *("rotary_emb_base", "rotary_pct"),
 )
 # Each architecture's activation, and what Transformers assumes where the file is silent.
 _DEFAULTS: dict[str, dict[str, Any]] = {
@@ -66,7 +67,8 @@ class Config:
         if not 0 <= max_new_tokens <= self.max_positions - prompt_length:
             raise ValueError(
                 f"max_new_tokens must be 0 or more, and fit in the model's {self.max_positions} "
-                f"positions after the prompt's {prompt_length}, got {max_new_tokens}"
+                f"positions (max_position_embeddings or sliding_window) after the prompt's "
+                f"{prompt_length}, got {max_new_tokens}"
             )
 
 
@@ -76,9 +78,8 @@ def parse_config(given: Mapping[str, Any]) -> Config:
     if not isinstance(model_type, str) or model_type not in _DEFAULTS:
         raise ValueError(f"model_type must be {' or '.join(_DEFAULTS)}, got {model_type!r}")
     defaults = _DEFAULTS[model_type]
-    read = given.keys() - _FOREIGN[model_type]
     config: dict[str, Any] = {"max_position_embeddings": 2048} | defaults
-    config |= {name: given[name] for name in read if given[name] is not None}
+    config |= {k: v for k, v in given.items() if v is not None and k not in _FOREIGN[model_type]}
     _check_values(config)
     if config["hidden_act"] != defaults["hidden_act"]:
         raise ValueError(
@@ -89,8 +90,8 @@ def parse_config(given: Mapping[str, Any]) -> Config:
         raise ValueError("quantized checkpoints are not supported, got a quantization_config")
     if not config.get("is_causal", True):
         raise ValueError("is_causal must be true, since the models decode from left to right")
-    if config.get("sliding_window", math.inf) < config["max_position_embeddings"]:
-        raise ValueError(f"sliding_window is not supported, got {config['sliding_window']}")
+    # A window changes nothing until the text outgrows it.
+    positions = min(config["max_position_embeddings"], config.get("sliding_window", math.inf))
     try:
         heads = config["num_attention_heads"]
         head_size = config.get("head_dim", config["hidden_size"] // heads)
@@ -108,7 +109,7 @@ def parse_config(given: Mapping[str, Any]) -> Config:
             num_heads=heads,
             num_kv_heads=kv_heads,
             head_size=head_size,
-            max_positions=config["max_position_embeddings"],
+            max_positions=positions,
             norm_eps=config["rms_norm_eps" if model_type == "llama" else "layer_norm_eps"],
             attention_bias=config["attention_bias"],
             mlp_bias=config.get("mlp_bias", model_type == "gpt_neox"),

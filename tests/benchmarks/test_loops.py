@@ -51,6 +51,7 @@ def test_the_floor_runs_the_model_on_as_many_rows_and_steps_as_ours_does():
     np.testing.assert_array_equal(floor, ours.model_state, strict=True)
 
 
+@pytest.mark.slow
 def test_the_benchmark_gives_every_contender_for_each_case():
     rows = list(loops.run(tiny=True))
     pair = [jd.default_implementation(), "plain JAX"]

@@ -55,6 +55,7 @@ def test_memory_follows_the_nodes():
     assert sum(leaf.nbytes for leaf in jax.tree.leaves(Choices(sequences))) < 16 * nodes
 
 
+@pytest.mark.slow
 def test_lengths_2_and_4_both_stop(implementation):
     model, sequences = TableModel(scale=0.3), [[3, 4], [5, 6, 7, 8]]
     options = {"max_new_tokens": 6, "constraint": Choices(sequences)}

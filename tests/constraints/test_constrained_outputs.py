@@ -91,6 +91,7 @@ def check(out):
     return ended.sum(axis=1)
 
 
+@pytest.mark.slow
 def test_samples(constraint, model, implementation):
     # A thousand outputs over 50,304 tokens are slow on a CPU, which gets fewer unless asked.
     count = 100 if implementation == "cuda" else int(os.environ.get("JAXDECODE_TEST_SAMPLES", 5))
@@ -106,6 +107,7 @@ def test_samples(constraint, model, implementation):
     assert ended[-1] < count
 
 
+@pytest.mark.slow
 def test_beams(constraint, model, implementation):
     search = jd.BeamSearch(
         num_beams=3,

@@ -101,6 +101,7 @@ def every_schema():
     return JsonSchema([schema for schema, _ in SCHEMAS], fallback_tokenizer())
 
 
+@pytest.mark.slow
 def test_random_walks_are_valid(every_schema):
     walks = sample_texts(every_schema, len(SCHEMAS), 64, 64)
     for (schema, _), texts in zip(SCHEMAS, walks, strict=True):
@@ -234,6 +235,7 @@ class Tree(pydantic.BaseModel):
     children: list["Tree"]
 
 
+@pytest.mark.slow
 def test_a_pydantic_model_parses_its_outputs():
     (texts,) = sample_texts(JsonSchema(Visit, fallback_tokenizer()), 1, 64, 300)
     assert {type(Visit.model_validate_json(text).pet) for text in texts} == {Cat, Dog}

@@ -180,6 +180,7 @@ def test_reorder_start_is_where_a_row_first_differs_from_its_parent():
     assert state.step > 10
 
 
+@pytest.mark.slow
 def test_an_inactive_entry_resumes_as_if_never_paused(implementation):
     search = jd.BeamSearch(
         num_beams=[2, 3],

@@ -54,6 +54,7 @@ def check(implementation, feed, empty_state, **layout):
             reference.assert_matches(out, (entry, n), pool[n])
 
 
+@pytest.mark.slow
 def test_flax_nnx_attention(implementation):
     # NNX uses JAX's private names, so it may not import with the newest JAX.
     nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
@@ -84,6 +85,7 @@ def test_flax_nnx_attention(implementation):
     check(implementation, feed, empty_state, state_axes=jd.KVCache(0, 1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("axes", [0, jd.KVCache(0, 1)], ids=["whole", "slots"])
 def test_flax_linen_attention(axes, implementation):
     nn = pytest.importorskip("flax.linen")

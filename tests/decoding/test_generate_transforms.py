@@ -64,6 +64,7 @@ def make_mesh(axis_type):
     return jax.make_mesh((len(devices),), ("data",), (axis_type,), devices=devices)
 
 
+@pytest.mark.slow
 def test_vmap_over_inputs_and_options(strategy):
     penalties = np.float32([1.2, 3.0])
     inputs = [INPUTS, jax.tree.map(lambda x: x[::-1], INPUTS)]

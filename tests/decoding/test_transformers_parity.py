@@ -25,7 +25,7 @@ def setting(case):
 
 def groups():
     for (model, name), cases in itertools.groupby(CASES, setting):
-        marks = [] if model == "table" else [pytest.mark.hub]
+        marks = [] if model == "table" else [pytest.mark.hub, pytest.mark.slow]
         yield pytest.param(model, list(cases), id=f"{model.split('/')[-1]}-{name}", marks=marks)
 
 

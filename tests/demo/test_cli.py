@@ -47,6 +47,7 @@ def demo(folder, capsys):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "strategy"),
     [
@@ -142,6 +143,7 @@ def test_regex_with_beams(demo):
     assert re.fullmatch(pattern + "\n", demo("--regex", pattern, "--beams", 2).out)
 
 
+@pytest.mark.slow
 def test_a_schema_file_saved_on_windows_and_an_ascii_terminal(folder, tmp_path):
     pytest.importorskip("outlines_core")
     schema = {"type": "object", "properties": {"é": {"enum": ["ü", "x"]}}, "required": ["é"]}
@@ -207,6 +209,7 @@ def test_cuda_without_a_gpu_says_so(demo, capsys):
     assert re.fullmatch("error: .*needs an NVIDIA GPU.*\n", capsys.readouterr().err)
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 def test_the_command_streams_transformers_greedy_text(implementation):
     Model.load(PYTHIA)  # so that the test skips if the offline cache lacks it

@@ -51,6 +51,13 @@ def test_keys_at_odds_give_transformers_logits(tmp_path, name):
     np.testing.assert_allclose(logits[0], RECORDED["odd"]["logits"][name], atol=1e-4)
 
 
+def test_a_text_may_not_outgrow_a_sliding_window(tmp_path):
+    model = Model.load(checkpoint(tmp_path, sliding_window=4))
+    model.config.check_room(2, 2)
+    with pytest.raises(ValueError, match=r"4 positions .*sliding_window"):
+        model.prefill([[1, 2]], 3)
+
+
 def test_a_tied_head_that_is_stored_twice_is_loaded_once(tmp_path):
     path = checkpoint(tmp_path, "linear_rope") / "model.safetensors"
     tensors = load_file(path)
@@ -78,7 +85,6 @@ def test_a_tied_head_that_is_stored_twice_is_loaded_once(tmp_path):
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor .* a llama with rope scaling"),
         ({"num_key_value_heads": 3}, "num_key_value_heads must divide the 4 heads"),
         ({"model_type": "gpt_neox"}, "head_dim times 4 heads must be hidden_size"),
-        ({"sliding_window": 4}, "sliding_window is not supported"),
         ({"is_causal": False}, "is_causal must be true"),
         ({"num_hidden_layers": 3}, "no tensor model.layers.2"),
         ({"vocab_size": 41}, r"embed_tokens.weight the shape \(41, 32\), got \(40, 32\)"),

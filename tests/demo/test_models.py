@@ -110,18 +110,21 @@ def test_half_precision_stays_close(tmp_path, name, dtype):
     assert_logits_match(model, RECORDED[name]["rows"], atol=32 * float(jnp.finfo(dtype).eps))
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 @pytest.mark.parametrize("name", [PYTHIA, SMOLLM])
 def test_real_checkpoints_give_transformers_logits(name):
     assert_logits_match(load(name), RECORDED[name]["rows"], atol=2e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 def test_pythia_greedy_equals_transformers(implementation):
     texts = assert_greedy_matches(PYTHIA, implementation)
     assert texts == [row["text"] for row in RECORDED[PYTHIA]["rows"]]
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 def test_smollm_greedy_equals_transformers_and_answers():
     assert assert_greedy_matches(SMOLLM, None)[0] == "The capital of France is Paris."

@@ -25,7 +25,8 @@ def blocks(page):
 def pages_with_code():
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]:
         if "```python" in page.read_text(encoding="utf-8"):
-            marks = [pytest.mark.hub] if LOADS_FROM_HUB.search("".join(blocks(page))) else []
+            loads = LOADS_FROM_HUB.search("".join(blocks(page)))
+            marks = [pytest.mark.hub, pytest.mark.slow] if loads else []
             yield pytest.param(page, marks=marks, id=page.name)
 
 

@@ -133,6 +133,7 @@ def test_banned_sequences():
     assert out.tokens.tolist() == [[0, 2, 0, 2]]
 
 
+@pytest.mark.slow
 @row("suppress_tokens")
 def test_bias_renormalises_and_a_processor_does_not():
     bias = np.float32([-np.inf, 0, 0, 0])

@@ -46,6 +46,7 @@ def built_card():
     return pretend_card("NVIDIA GPU", f"{number[:-1]}.{number[-1]}")
 
 
+@pytest.mark.slow
 def test_the_report_says_that_there_is_no_driver():
     if extension.module.driver_version():
         pytest.skip("needs a machine with no GPU")
@@ -54,6 +55,7 @@ def test_the_report_says_that_there_is_no_driver():
     assert (report["driver"], report["implementation"]) == ("none", "xla")
 
 
+@pytest.mark.slow
 def test_with_an_old_driver_the_default_warns_and_cuda_raises(stub_driver):
     stub_driver(built_major() - 1, 2)
     reason = rf"built with CUDA {built_major()}\..*supports only CUDA {built_major() - 1}\.2"
@@ -72,12 +74,14 @@ def test_with_an_old_driver_the_default_warns_and_cuda_raises(stub_driver):
     assert report["implementation"] == "xla"
 
 
+@pytest.mark.slow
 def test_any_driver_of_the_same_major_version_will_do(stub_driver):
     stub_driver(built_major(), 0)
     report = report_after(built_card())
     assert (report["kernels"], report["implementation"]) == ("ready", "cuda")
 
 
+@pytest.mark.slow
 def test_a_handler_explains_an_old_driver(stub_driver, tmp_path):
     """An exported program gets this far, since it was lowered on another machine."""
     stub_driver(built_major() - 1, 2)

@@ -28,6 +28,7 @@ def load_extension_from(path):
     """
 
 
+@pytest.mark.slow
 def test_the_report_describes_this_install():
     report = parse(python("-m", "jaxdecode"))
     assert report["jaxdecode"] == jd.__version__
@@ -45,6 +46,7 @@ def test_cuda_on_a_cpu_says_why_not():
         traced.lower(lowering_platforms=("cpu",))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("setup", "reason"),
     [
@@ -73,6 +75,7 @@ def test_without_kernels_the_default_warns_once_and_cuda_raises(setup, reason):
     assert report["implementation"] == "xla"
 
 
+@pytest.mark.slow
 def test_an_extension_from_a_newer_jaxlib_is_refused_and_jax_still_starts(tmp_path):
     # It has no `handlers`, so the import fails if jaxdecode tries to register one.
     newer = tmp_path / "newer.py"
@@ -128,6 +131,7 @@ def test_a_build_serves_only_the_cards_that_it_has_code_for(
             extension.usable(required=True)
 
 
+@pytest.mark.slow
 def test_a_broken_extension_fails_the_import(tmp_path):
     broken = tmp_path / f"_cuda{importlib.machinery.EXTENSION_SUFFIXES[0]}"
     broken.write_bytes(b"not a shared library")
@@ -142,6 +146,7 @@ def test_a_broken_extension_fails_the_import(tmp_path):
     assert str(broken) in printed
 
 
+@pytest.mark.slow
 @built
 def test_every_kernel_has_a_handler_and_every_handler_a_kernel():
     # Other tests may define kernels of their own, so ask a new interpreter.

@@ -4,6 +4,7 @@ import pytest
 from support import fresh_process
 
 
+@pytest.mark.slow
 def test_a_second_process_finds_its_programs_in_the_persistent_cache(tmp_path):
     """On the default device, so with the kernels where there is a GPU."""
     cache = {

@@ -117,7 +117,9 @@ def test_a_cache_keeps_its_explicit_sharding_as_a_carry(spec):
 @each_axis_type
 def test_generate_with_the_output_layer_split_along_the_vocabulary(strategy, axis_type):
     def step_fn(weights, state, tokens, step):
-        state = (state + tokens[:, None] * jnp.arange(1, 7)) % 5
+        # The state depends on the order of the tokens. Otherwise two hypotheses can take the same
+        # steps in another order, and tie but for rounding.
+        state = (state * 31 + tokens[:, None] * jnp.arange(1, 7) + 1) % 1009
         return state, state.astype(jnp.float32) @ weights
 
     @jax.jit
@@ -127,8 +129,8 @@ def test_generate_with_the_output_layer_split_along_the_vocabulary(strategy, axi
             return jd.generate(strategy, step, state, state.astype(jnp.float32) @ weights, key=key)
 
     rng, mesh = np.random.default_rng(0), make_grid(axis_type)
-    weights = rng.standard_normal((6, V), np.float32) / 3
-    inputs = weights, rng.integers(0, 5, (B, 6), np.int32), np.uint32([0, 1])
+    weights = rng.standard_normal((6, V), np.float32) / 750
+    inputs = weights, rng.integers(0, 1009, (B, 6), np.int32), np.uint32([0, 1])
     with jax.set_mesh(mesh):
         got = run(*place(inputs, mesh, (P(None, "model"), P("rows"), P())))
     assert_agree(got, run(*inputs))

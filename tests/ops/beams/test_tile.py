@@ -71,6 +71,7 @@ def test_first_beam_in_place_and_not(implementation):
     assert_same(both_ways(fn, x), np.repeat(x[::10], 10, 0))
 
 
+@pytest.mark.slow
 def test_a_tree_is_tiled_along_its_axes(implementation):
     stacked, encoded, table = noise((3, 2, 5, 4)), noise((7, 2)), noise((9,))
     keys = jax.random.split(jax.random.key(0), 2)

@@ -52,6 +52,7 @@ def test_a_row_of_ties_keeps_the_lowest_ids(implementation):
     assert kept(filtered) == [list(range(n)) for n in (50, 32768, 40000, 20000)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("exception", [0, -1e-9, -np.inf])
 def test_a_row_of_ties_draws_among_the_lowest_ids(implementation, exception):
     # Ties have a short cut, which one token that is a hair lower must not take.

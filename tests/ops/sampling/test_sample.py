@@ -24,9 +24,9 @@ from benchmarks import workloads
     ("vocab", "dtype"),
     [
         *zip([1, 2, 31, 33, 1025, 4104], DTYPES * 2, strict=True),
-        *((50257, dtype) for dtype in DTYPES),
-        (151936, jnp.bfloat16),
-        (262145, jnp.bfloat16),
+        *(pytest.param(50257, dtype, marks=pytest.mark.slow) for dtype in DTYPES),
+        pytest.param(151936, jnp.bfloat16, marks=pytest.mark.slow),
+        pytest.param(262145, jnp.bfloat16, marks=pytest.mark.slow),
     ],
 )
 def test_mixed_settings(implementation, vocab, dtype):
@@ -44,6 +44,7 @@ def test_one_setting_for_all_rows(implementation, options):
     check_sample(varied_rows(32000, jnp.bfloat16), implementation, temperature=0.8, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("vocab", "dtype", "bias_dtype", "shared"),
     [
@@ -80,6 +81,7 @@ def test_the_ends_of_rows_at_every_alignment(implementation, dtype):
     check_sample(logits.astype(dtype), implementation, vocab_size=sizes, top_k=7)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("run", [1, 8, 1024])
 def test_nuclei_of_every_size(implementation, run):
     # The kernel guesses a nucleus from sums of 32 tokens. Runs of like values mislead it.
@@ -91,12 +93,14 @@ def test_nuclei_of_every_size(implementation, run):
         check_sample(logits, implementation, top_p=top_p, min_p=min_p)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"top_p": 0.95}], ids=str)
 def test_more_rows_than_a_card_runs_at_once(implementation, options):
     logits = workloads.logits("broad", 300, 16384).astype(jnp.bfloat16)
     check_sample(logits, implementation, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("share", [1, 0.8])
 def test_a_flat_row_whose_best_score_is_unusually_low(implementation, share):
     # The kernel first looks only for scores that all but one row in 1600 reach.
@@ -110,6 +114,7 @@ def test_a_flat_row_whose_best_score_is_unusually_low(implementation, share):
     check_sample(logits.repeat(8, 0), implementation, keys[lowest], bitmask=bitmask[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("vocab", "rows", "batches"), [(96, 25000, 4), (3000, 1000, 2)])
 def test_huge_count_of_draws_equals_categorical(implementation, vocab, rows, batches):
     for seed in range(batches):
@@ -162,6 +167,7 @@ def test_huge_tail_is_drawn_at_its_rate_in_high_mode(implementation):
     assert stats.binomtest(int((tokens != 0).sum()), tokens.size, rate).pvalue > 1e-3
 
 
+@pytest.mark.slow
 def test_a_row_with_its_own_key_is_as_if_alone(implementation):
     vocab = 20000
     logits = varied_rows(vocab, jnp.float32, copies=4)
