@@ -1,4 +1,4 @@
-"""Beam search moves a constraint's rows about, and every hypothesis still obeys its own entry's."""
+"""Beams move and requests come and go, and every row still obeys its own entry's constraint."""
 
 import jax
 import numpy as np
@@ -35,3 +35,34 @@ def test_every_hypothesis_replays(family, implementation):
                 )
                 stopped += reason == jd.FinishReason.STOP
     assert stopped
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["triggers", "grammars"])
+def test_admitted_requests_bring_their_own_and_disturb_no_other(family, implementation):
+    @jax.jit
+    def run(sampler, state, logits):
+        def step(_, state):
+            return sampler.step(state, logits[state.lengths])
+
+        return jax.lax.fori_loop(0, T // 2, step, state)
+
+    @jax.jit
+    def admit(sampler, state, slots, keys, constraint):
+        return sampler.admit(state, slots, key=keys, constraint=constraint)
+
+    for seed in range(6):
+        rng, logits = np.random.default_rng(seed), jobs.table(seed)
+        keys = jax.random.split(jax.random.key(seed), B)
+        old, new = (
+            jobs.random_sampler(family, rng, B, implementation=implementation) for _ in "12"
+        )
+        halfway = run(old, old.init(B, V, key=keys), logits)
+        # The first two of the new requests take the slots 2 and 0. The third is skipped.
+        sampler, state = admit(old, halfway, np.array([2, 0, B]), keys, new.constraint)
+        found = run(sampler, run(sampler, state, logits), logits)
+        alone = run(new, run(new, new.init(B, V, key=keys), logits), logits)
+        for field in ("generated", "finish_reason"):
+            rows = np.asarray(getattr(found, field))
+            np.testing.assert_array_equal(rows[[2, 0]], getattr(alone, field)[:2])
+            np.testing.assert_array_equal(rows[1], getattr(run(old, halfway, logits), field)[1])
