@@ -43,20 +43,19 @@ def fetch(source: Source, filename: str) -> Path:
     hub, errors = require("huggingface_hub"), require("huggingface_hub.errors")
     try:
         return Path(hub.hf_hub_download(os.fspath(source), filename))
-    except errors.LocalEntryNotFoundError as error:
-        # A mirror's 404 lacks the header by which the client knows the Hub's.
-        if getattr(getattr(error.__cause__, "response", None), "status_code", None) == 404:
+    except errors.EntryNotFoundError as error:
+        # A mirror's 404 lacks the header by which the client knows one, and comes as the cause.
+        answers = (getattr(each, "response", None) for each in (error, error.__cause__))
+        if any(answer is not None and answer.status_code == 404 for answer in answers):
             raise _Absent(f"found no {filename} on Hugging Face for {source}") from error
-        # The Hub gave no answer. Offline, the cache is all there is, as if it were a folder.
-        # Otherwise the file is absent only if the cache remembers that the Hub once said so.
+        # Offline, the cache is all there is, as if it were a folder. Otherwise the file is absent
+        # only if the cache remembers that the Hub once said so.
         if hub.constants.HF_HUB_OFFLINE or hub.try_to_load_from_cache(os.fspath(source), filename):
             raise _Absent(f"found no {filename} in the local cache for {source}") from error
         raise FileNotFoundError(
             f"Hugging Face did not say whether {source} has {filename}: {error.__cause__}. "
             "Try again, or set HF_HUB_OFFLINE=1 to use only the files in the local cache"
         ) from error
-    except errors.EntryNotFoundError as error:
-        raise _Absent(f"found no {filename} on Hugging Face for {source}") from error
     except (errors.HFValidationError, errors.HfHubHTTPError) as error:
         reason = str(error).strip().splitlines()[0]
         raise FileNotFoundError(
