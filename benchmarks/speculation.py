@@ -95,7 +95,9 @@ def _batches(rows: list[dict], size: int) -> list[dict[str, Array]]:
 
 class _Program:
     def __init__(self, speculates: bool, both: list[Model], batch: dict[str, Array]) -> None:
-        sizes = (*batch["prompt"].shape, BUDGET + LOOKUP_DRAFTS)
+        rows, length = batch["prompt"].shape
+        # At other sizes XLA pads the cache again in every layer.
+        sizes = (rows, length, -(-(length + BUDGET + LOOKUP_DRAFTS) // 128) * 128 - length)
         self._both = both if speculates else both[:1]
         self._caches = [models.seeded_cache(model, *sizes) for model in self._both]
         jitted = jax.jit(functools.partial(_decode, speculates), donate_argnums=1)

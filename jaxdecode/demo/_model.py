@@ -113,17 +113,20 @@ class Model:
 
     @functools.partial(jax.jit, static_argnums=2)
     def _prefill(self, prompt: Array, max_new_tokens: int) -> tuple[Cache, Array]:
-        cache, x = self._read_prompt(prompt, max_new_tokens)
+        # The room comes afterwards, so that the prompt does not attend over it.
+        cache, x = self._read_prompt(prompt)
+        room = [(0, 0), (0, 0), (0, max_new_tokens), (0, 0)]
+        layers = jax.tree.map(lambda past: jnp.pad(past, room), cache.layers)
+        cache = Cache(layers, jnp.pad(cache.mask, room[1:3], constant_values=True), cache.start)
         last = jnp.where(prompt >= 0, jnp.arange(prompt.shape[1]), -1).max(axis=1)
         return cache, self._logits(x[jnp.arange(len(x)), last], last[:, None] >= 0)
 
-    def _read_prompt(self, prompt: Array, max_new_tokens: int) -> tuple[Cache, Array]:
+    def _read_prompt(self, prompt: Array) -> tuple[Cache, Array]:
         (rows, length), config = prompt.shape, self.config
         real = prompt >= 0
-        shape = (rows, config.num_kv_heads, length + max_new_tokens, config.head_size)
+        shape = (rows, config.num_kv_heads, length, config.head_size)
         empty = jnp.zeros(shape, self.dtype)
-        mask = jnp.pad(real, [(0, 0), (0, max_new_tokens)], constant_values=True)
-        cache = Cache([(empty, empty)] * config.num_layers, mask, length)
+        cache = Cache([(empty, empty)] * config.num_layers, real, length)
         return self._forward(cache, prompt, real.cumsum(axis=1) - 1, 0)
 
     def hidden(self, tokens: ArrayLike) -> Array:
@@ -141,7 +144,7 @@ class Model:
 
     @jax.jit
     def _hidden(self, tokens: Array) -> Array:
-        return self._normed(self._read_prompt(tokens, 0)[1])
+        return self._normed(self._read_prompt(tokens)[1])
 
     @property
     def head(self) -> Array:
