@@ -63,10 +63,9 @@ def _smooth(
 ) -> tuple[Array]:
     """The twin's derivatives. Nothing masks the result, so a cotangent is summed where it lies."""
     x = options.adjusted(logits, **adjustments)
-    fixed = lax.stop_gradient(x)
-    # A sum finds a NaN with none of the scratch that `any` takes on a CPU.
-    valid = ~jnp.isnan(jnp.abs(fixed).sum(-1))
-    row = temper(fixed.max(-1), temperature, valid=valid, greedy=finished is not None and finished)
+    # A row that holds NaN passes for a greedy one, which has no gradient either.
+    top = lax.stop_gradient(jnp.where(jnp.isnan(x), jnp.inf, x)).max(-1)
+    row = temper(top, temperature, greedy=finished is not None and finished)
     x = jnp.where((row.valid & ~row.greedy)[..., None], x, 0)
     return (_normalised(_log_weight(row, x, log), log),)
 
