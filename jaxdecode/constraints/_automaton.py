@@ -1,21 +1,33 @@
 """Token automata on the device: what `Regex` and `JsonSchema` compile to."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxdecode._core.pytree import pytree, static
-from jaxdecode.constraints._arguments import blaming, per_entry, read_vocabulary
+from jaxdecode._core.checks import pad_to
+from jaxdecode._core.pytree import pytree, replaced, static
+from jaxdecode.constraints._arguments import blaming, capacity, per_entry, read_vocabulary
 from jaxdecode.constraints._bits import find
 from jaxdecode.constraints._compile.dfa import compile_bytes
 from jaxdecode.constraints._compile.token_tables import TokenTables, lift, unconstrained
+from jaxdecode.constraints._entries import put_entries
 from jaxdecode.constraints._protocol import DEAD, ENDED, START, Builtin, State, lookup
 
 # The columns of `_states`. The last two belong to the state's automaton.
 _MASK, _CLASS_SET, _FIRST, _ACCEPTS, _AUTOMATON, _BASE = range(6)
+# With a list, each entry has spare room at the end of these tables, for at least so many items.
+_SPARE = {
+    "_states": 1024,
+    "_masks": 64,
+    "_token_class": 1,
+    "_class_sets": 4096,
+    "_class_ranks": 4096,
+    "_successors": 65536,
+}
+_MOST_SPARE_BYTES = 2**28
 
 
 @pytree
@@ -29,6 +41,7 @@ class Automaton(Builtin):
     _class_sets: Array
     _class_ranks: Array
     _successors: Array
+    _used: tuple[int, ...] = static()  # The tables' lengths before their spare room.
     _largest_id: int = static()
     _eos: tuple[int, ...] = static()
 
@@ -41,12 +54,12 @@ class Automaton(Builtin):
             raise ValueError(f"{name} must have one item for each batch entry, got an empty list")
         tables: dict[str | None, TokenTables] = {}
         patterns = []
+        if listed:  # It comes first, for the entries that are turned off later.
+            tables[None] = unconstrained(vocabulary)
         for i, source in enumerate(sources if listed else [sources]):
             with blaming(f"{name}[{i}]" if listed else name):
                 pattern = None if listed and source is None else translate(source)
-                if pattern is None:
-                    tables[pattern] = unconstrained(vocabulary)
-                elif pattern not in tables:
+                if pattern is not None and pattern not in tables:
                     tables[pattern] = lift(compile_bytes(pattern), vocabulary)
             patterns.append(pattern)
 
@@ -54,6 +67,50 @@ class Automaton(Builtin):
         starts = np.array([bases[pattern] + START for pattern in patterns], np.int32)
         self._starts = jnp.asarray(starts if listed else starts[0])
         self._largest_id, self._eos = vocabulary.largest_id, vocabulary.eos
+        self._used = tuple(len(getattr(self, name)) for name in _SPARE)
+        if listed:
+            self._reserve()
+
+    def _reserve(self) -> None:
+        tables = {name: getattr(self, name) for name in _SPARE}
+        spare = {n: len(self._starts) * capacity(len(t), _SPARE[n]) for n, t in tables.items()}
+        if (
+            sum(t.nbytes / max(len(t), 1) * spare[n] for n, t in tables.items())
+            <= _MOST_SPARE_BYTES
+        ):
+            for name, table in tables.items():
+                shape = (len(table) + spare[name], *table.shape[1:])
+                setattr(self, name, jnp.asarray(pad_to(np.asarray(table), shape, 0)))
+
+    @property
+    def _per_entry(self) -> bool:
+        return self._starts.ndim == 1
+
+    def _takes(self, other: object) -> bool:
+        return isinstance(other, Automaton)
+
+    def _with_entries(self, slots: Array, other: "Automaton | None") -> Self:
+        """Each slot gets a copy of `other`'s tables in its own spare room."""
+        label, count = type(self).__name__, len(self._starts)
+        if other is None:
+            return replaced(self, _starts=put_entries(label, self._starts, slots, None, START))
+        if (other._largest_id, other._eos) != (self._largest_id, self._eos):
+            raise ValueError(f"{label} must have the tokenizer and eos_id that the sampler's has")
+        fields, origins = {}, []
+        for name, used in zip(_SPARE, self._used, strict=True):
+            room = (len(getattr(self, name)) - used) // count
+            origins.append(used + room * slots.clip(0, count - 1))
+        base, mask, automaton, word, _, first = origins
+        for name, used, given in zip(_SPARE, self._used, other._used, strict=True):
+            table, new = getattr(self, name), getattr(other, name)[:given]
+            if name == "_states":
+                shift = jnp.stack([mask, word, first, 0 * base, automaton, base], 1)
+                new = new[None] + shift[:, None]
+            spare = table[used:].reshape(count, (len(table) - used) // count, *table.shape[1:])
+            spare = put_entries(f"{label}'s table", spare, slots, new, 0)
+            fields[name] = jnp.concatenate([table[:used], spare.reshape(-1, *table.shape[1:])])
+        starts = put_entries(label, self._starts, slots, base + other._starts, 0)
+        return replaced(self, _starts=starts, **fields)
 
     def _join(self, automata: list[TokenTables]) -> list[int]:
         """Puts the tables on the device, and returns the number of each automaton's state 0."""

@@ -12,6 +12,7 @@ from jaxdecode.constraints import (
     Choices,
     MinNewTokens,
     NoRepeatNgram,
+    Regex,
     StopStrings,
 )
 from jaxdecode.constraints._entries import with_entries
@@ -24,6 +25,7 @@ KINDS = {
     "MinNewTokens": (lambda n: MinNewTokens(n, 2), [1, 4, 2]),
     "StopStrings": (lambda s: StopStrings(s, build_tokenizer("ab")), [["ba"], ["a", "x"], ["bbb"]]),
     "After": (lambda ids: After(ids, eos_id=2, max_tokens=3), [[4, 3], [1090], [4, 4, 3]]),
+    "Regex": (lambda p: Regex(p, build_tokenizer("ab")), ["(ab)+a", "a|b", "b{3}a?"]),
     "NoRepeatNgram": (NoRepeatNgram, [3, 1, 2]),
     "BannedSequences": (BannedSequences, [[[3, 4, 3], [7]], [[3, 5]], [[4, 4]]]),
     "Choices": (lambda s: Choices(s, 2), [[[3, 4], [3, 5], [9]], [[3, 1090], [3]], [[4, 4, 4, 3]]]),
