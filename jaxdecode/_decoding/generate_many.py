@@ -133,12 +133,16 @@ class _Slots:
     started: Array  # how many of the queue's rows have been given a slot
 
 
+# With the results so far, and the number of the bar.
+_Carry = tuple[_Slots, Outputs, Array | None]
+
+
 @pytree
 class _Loop:
-    """Refills, decodes and hands back, in turn.
+    """Refills, then decodes and hands rows back until the next refill is due.
 
-    Each of the three that runs the model is a loop of its own, since a branch around the model
-    would copy its cache.
+    The refill is in the body of the loop that holds the decoding. In a branch or a loop of its own
+    it could get the cache in another layout, and XLA would then copy all of it, twice a refill.
     """
 
     prefill_fn: PrefillFn[PyTree]
@@ -194,26 +198,27 @@ class _Loop:
     def run(self, queue: Queue) -> tuple[Outputs, Array]:
         plan = self.plan
 
-        def has_room(slots: _Slots) -> Array:
-            return max_over_shards(plan.refills(slots.started, slots.owners == plan.rows))
-
-        def unfinished(carry: tuple[_Slots, Outputs, Array | None]) -> Array:
+        def is_busy(carry: _Carry) -> Array:
             slots = carry[0]
-            return max_over_shards((slots.owners < plan.rows) | (slots.started < plan.rows))
+            empty = slots.owners == plan.rows
+            return max_over_shards(~empty) & ~max_over_shards(plan.refills(slots.started, empty))
 
-        def turn(
-            carry: tuple[_Slots, Outputs, Array | None],
-        ) -> tuple[_Slots, Outputs, Array | None]:
+        def work(carry: _Carry) -> _Carry:
             slots, outputs, bar = carry
-            slots = placement.while_loop(has_room, functools.partial(self._refill, queue), slots)
             slots = self._decode(queue, slots)
             outputs, owners, ended = hand_back(outputs, slots.owners, slots.at.state, plan=plan)
             bar = self.reports.send(bar, queue, outputs, ended, plan)
             return replaced(slots, owners=owners), outputs, bar
 
+        def turn(carry: _Carry) -> _Carry:
+            return placement.while_loop(is_busy, work, (self._refill(queue, carry[0]), *carry[1:]))
+
         outputs = self.split.place(queue.no_outputs())
-        carry = self._empty(queue), outputs, self.reports.open(len(queue.prompts))
-        slots, outputs, _ = placement.while_loop(unfinished, turn, carry)
+        slots, outputs, _ = placement.while_loop(
+            lambda carry: max_over_shards(carry[0].started < plan.rows),
+            turn,
+            (self._empty(queue), outputs, self.reports.open(len(queue.prompts))),
+        )
         return outputs, slots.at.model_calls
 
 

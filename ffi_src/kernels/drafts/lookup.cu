@@ -1,6 +1,7 @@
 // A block takes a row. Its threads compare every token with the row's last, and walk back from each
-// hit to measure the match. A thread goes from its latest token to its earliest, so it is finished
-// once it has a match of full length. The block's best then says where the drafts begin.
+// hit to measure the match. A thread goes from its latest token to its earliest, so only a longer
+// match can improve on its best, and one token rules most hits out. The block's best then says
+// where the drafts begin.
 //
 // A place counts through the prompt, the output, one gap and the corpus. A negative id matches
 // nothing, and nothing follows it.
@@ -26,32 +27,35 @@ struct Text {
   }
 };
 
+// A thread's best match so far.
 struct Match {
   int length = 0;
   int next = 0;  // the place of the token that follows it
+  int32_t
+      beyond;  // what a longer match has `length` places before its end; negative if none can be
 };
 
 // Improves on `best` among this thread's share of `tokens`, which stand from place `begin` on.
 __device__ void Search(const Text& text, const int32_t* tokens, int begin, int count, int32_t last,
                        int max_match, Match& best) {
 #pragma unroll 1
-  for (int top = count - 1 - threadIdx.x; top >= 0 && best.length < max_match;
-       top -= kBlock * kInFlight) {
+  for (int top = count - 1 - threadIdx.x; top >= 0 && best.beyond >= 0; top -= kBlock * kInFlight) {
     uint32_t hits = 0;
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
       const int at = top - i * kBlock;
       hits |= uint32_t{(at >= 0 ? tokens[at] : -1) == last} << i;
     }
-    for (; hits && best.length < max_match; hits &= hits - 1) {
-      const int next = begin + top - (__ffs(hits) - 1) * kBlock + 1;
+    for (; hits && best.beyond >= 0; hits &= hits - 1) {
+      const int at = top - (__ffs(hits) - 1) * kBlock, next = begin + at + 1;
+      if (at >= best.length && tokens[at - best.length] != best.beyond) continue;
       if (text[next] < 0) continue;
-      int length = 1;
-      for (; length < max_match; ++length) {
-        const int32_t wanted = text[text.output_end - 1 - length];
-        if (wanted < 0 || text[next - 1 - length] != wanted) break;
-      }
-      if (length > best.length) best = {length, next};
+      int length = 0;
+      int32_t wanted;
+      do {
+        wanted = ++length < max_match ? text[text.output_end - 1 - length] : -1;
+      } while (wanted >= 0 && text[next - 1 - length] == wanted);
+      if (length > best.length) best = {length, next, wanted};
     }
   }
 }
@@ -68,12 +72,11 @@ __global__ void __launch_bounds__(kBlock) LookupKernel(const LookupArgs args) {
       args.prompt[row], args.generated[row],         args.corpus[row], args.prompt_length, end,
       end + 1,          end + 1 + args.corpus_length};
 
-  Match best;
-  if (const int32_t last = text[end - 1]; last >= 0) {
-    Search(text, text.corpus, text.corpus_begin, args.corpus_length, last, args.max_match, best);
-    Search(text, text.output, text.output_begin, length, last, args.max_match, best);
-    Search(text, text.prompt, 0, args.prompt_length, last, args.max_match, best);
-  }
+  const int32_t last = text[end - 1];
+  Match best{0, 0, last};
+  Search(text, text.corpus, text.corpus_begin, args.corpus_length, last, args.max_match, best);
+  Search(text, text.output, text.output_begin, length, last, args.max_match, best);
+  Search(text, text.prompt, 0, args.prompt_length, last, args.max_match, best);
   const uint64_t key = Reduce(storage).Reduce(uint64_t(best.length) << 32 | best.next,
                                               [](uint64_t a, uint64_t b) { return max(a, b); });
   if (threadIdx.x == 0) winner = key;
