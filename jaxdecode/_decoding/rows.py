@@ -45,17 +45,6 @@ def put_rows(tree: PyTree, index: Array, new: PyTree, axis: int = 0) -> PyTree:
     )
 
 
-def write_run(buffer: Array, start: Array, count: Array, values: Array) -> Array:
-    """Sets `buffer[r, start[r] + i] = values[r, i]` for `i < count[r]`, up to the buffer's end."""
-    if buffer.size <= _FUSED_SIZE:
-        offsets = lax.broadcasted_iota(jnp.int32, buffer.shape[:2], 1) - start[:, None]
-        here = (offsets >= 0) & (offsets < count[:, None])
-        return select_rows(here, take(values, offsets.clip(0, values.shape[1] - 1)), buffer)
-    offsets = lax.broadcasted_iota(jnp.int32, values.shape[:2], 1)
-    columns = jnp.where(offsets < count[:, None], start[:, None] + offsets, buffer.shape[1])
-    return jax.vmap(put_rows)(buffer, columns, values)
-
-
 def write_column(buffer: Array, column: Array, value: Array) -> Array:
     """Sets `buffer[r, column[r]] = value[r]`, and drops a write past the end."""
     if buffer.size <= _FUSED_SIZE:
@@ -87,3 +76,22 @@ def append(
     # counts as a scalar.
     here = tokens != generated
     return tokens, select_rows(here, jax.tree.map(lambda x: x[:, None], values), records)
+
+
+def append_run(
+    generated: Array,
+    records: dict[str, Array],
+    start: Array,
+    tokens: Array,
+    values: dict[str, Array],
+) -> tuple[Array, dict[str, Array]]:
+    """`append` for `tokens` `[rows, n]`, from column `start` on. A negative id is not written."""
+    count = tokens.shape[1]
+    if generated.size > _FUSED_SIZE:
+        columns = start[:, None] + lax.broadcasted_iota(jnp.int32, tokens.shape, 1)
+        columns = jnp.where(tokens < 0, generated.shape[1], columns)
+        return jax.vmap(put_rows)((generated, records), columns, (tokens, values))
+    offsets = lax.broadcasted_iota(jnp.int32, generated.shape, 1) - start[:, None]
+    ids, values = jax.tree.map(lambda x: take(x, offsets.clip(0, count - 1)), (tokens, values))
+    written = jnp.where((offsets >= 0) & (offsets < count) & (ids >= 0), ids, generated)
+    return written, select_rows(written != generated, values, records)

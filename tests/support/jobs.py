@@ -6,6 +6,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from jax.tree_util import Partial
 
 import jaxdecode as jd
@@ -226,6 +227,8 @@ FAMILIES = {
 
 
 def random_sampler(family, rng, entries, **options):
+    if "grammar" in family:
+        pytest.importorskip("llguidance")
     drawn = {"max_new_tokens": T, "eos_id": EOS, **FAMILIES[family](rng, entries), **options}
     return jd.Sampler(**drawn)
 

@@ -5,8 +5,6 @@ Each position becomes a row of its own, all are chosen and committed at once, an
 the outcome of its first position that differs from its draft or ends it.
 """
 
-import functools
-
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -15,7 +13,7 @@ from jaxdecode._core.placement import max_over_shards, placed_like_rows
 from jaxdecode._core.pytree import replaced
 from jaxdecode._core.types import PyTree
 from jaxdecode._decoding.results import is_running
-from jaxdecode._decoding.rows import take_rows, write_run
+from jaxdecode._decoding.rows import append_run, take_rows
 from jaxdecode._decoding.sampling.choose import choose
 from jaxdecode._decoding.sampling.commit import commit, follow
 from jaxdecode._decoding.sampling.settings import Settings
@@ -39,7 +37,7 @@ def _ahead(settings: Settings, state: SamplerState, drafts: Array) -> SamplerSta
         moved.append(follow(settings, moved[-1], drafts[:, i], reached))
     top_p, constraint = _interleaved([(each.top_p, each.constraint) for each in moved])
 
-    written = write_run(state.generated, state.lengths, jnp.full(rows, count, jnp.int32), drafts)
+    written, _ = append_run(state.generated, {}, state.lengths, drafts, {})
     shared = replaced(without_step(state), generated=written, top_p=None, constraint=None)
     wide = jax.tree.map(lambda x: jnp.repeat(x, count + 1, axis=0), shared)
     lengths = wide.lengths + lax.iota(jnp.int32, rows * (count + 1)) % (count + 1)
@@ -53,6 +51,8 @@ def _ahead(settings: Settings, state: SamplerState, drafts: Array) -> SamplerSta
         top_p=top_p,
         constraint=constraint,
         width=state.width * (count + 1),
+        # The kernel shares an operand of one row, so a lone row's needs no copies.
+        counter=state.counter if rows == 1 else wide.counter,
     )
 
 
@@ -65,7 +65,7 @@ def _positions(
     count = logits.shape[1]
     # A draft's records are not known until it has been drawn.
     wide = replaced(_ahead(settings, state, drafts), logprobs=None, raw_logprobs=None, extras={})
-    wide = replaced(without_step(wide), width=state.width)
+    wide = replaced(without_step(wide), width=state.width, counter=None)
     return [(logits[:, i], jax.tree.map(lambda x, i=i: x[i::count], wide)) for i in range(count)]
 
 
@@ -123,13 +123,10 @@ def _verify(
 
     outcome = ("tokens", "lengths", "finish_reason", "top_p", "constraint")
     fields = take_rows({name: getattr(after, name) for name in outcome}, last[:, None], count + 1)
-    write = functools.partial(
-        write_run, start=state.lengths, count=fields["lengths"] - state.lengths
-    )
-    generated, records = jax.tree.map(
-        lambda buffer, values: write(buffer, values=by_row(values)),
-        (state.generated, records_of(state)),
-        (choice.token, choice.records),
+    kept = emitted & (lax.broadcasted_iota(jnp.int32, emitted.shape, 1) <= last[:, None])
+    tokens, values = jax.tree.map(by_row, (choice.token, choice.records))
+    generated, records = append_run(
+        state.generated, records_of(state), state.lengths, jnp.where(kept, tokens, -1), values
     )
     step = state.step + 1 + max_over_shards(last)
     return replaced(state, step=step, generated=generated, **fields, **record_fields(records))
