@@ -1,6 +1,5 @@
 """`generate_many` gives `generate`'s result on the whole queue, whatever the slots."""
 
-import dataclasses
 import sys
 
 import jax
@@ -44,12 +43,9 @@ JOBS = [
 @pytest.mark.parametrize(("family", "drafter", "num_samples", "slots"), JOBS)
 def test_random_jobs_equal_generate(family, drafter, num_samples, slots, implementation):
     static = {"num_samples": num_samples, "implementation": implementation}
-    constraint = jobs.random_sampler(family, np.random.default_rng(0), N).constraint
     for seed in range(10):
         rng, model = np.random.default_rng(seed), CacheModel(jobs.table(seed))
         sampler = jobs.random_sampler(family, rng, N, **static)
-        if family == "grammar":
-            sampler = dataclasses.replace(sampler, constraint=constraint)
         prompts, key = jobs.random_prompts(rng, N), jax.random.key(seed)
         expected = model.generate(sampler, prompts, key=jax.random.split(key, N))
         drafts = DRAFTERS[drafter](expected, seed)
