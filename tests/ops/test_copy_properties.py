@@ -102,7 +102,10 @@ def test_reorder_beams(implementation, dtype, parents, start, stop):
 )
 def test_layouts_and_their_masks(implementation, case, time_major, side, data):
     (window, width, dtype), chosen = case, {"implementation": implementation}
-    tokens, lengths = noise((3, window), dtype) | 1, data.draw(indices(window, (3,)), "lengths")
+    tokens, lengths = (
+        noise((3, window), dtype) | 1,
+        data.draw(indices(window, (3,)), label="lengths"),
+    )
     options = {"max_length": width, "pad_id": 0, "num_beams": 2, "side": side}
     prompts = [row[: max(length, 0)] for row, length in zip(tokens, lengths, strict=True)]
     expected = laid_out(prompts, window, dtype, time_major=False, **options)
@@ -115,7 +118,7 @@ def test_layouts_and_their_masks(implementation, case, time_major, side, data):
     got = runtime.layout_prompts(tokens, lengths, **options, **chosen)
     assert_same(got, laid_out(prompts, window, dtype, **options))
 
-    packed, offsets = tokens.ravel(), data.draw(indices(tokens.size, (4,)), "offsets")
+    packed, offsets = tokens.ravel(), data.draw(indices(tokens.size, (4,)), label="offsets")
     bounds = offsets.clip(0)
     prompts = [packed[start:end][:window] for start, end in itertools.pairwise(bounds)]
     got = runtime.layout_packed_prompts(

@@ -18,7 +18,7 @@ TEMPERATURES = numbers(0.05, 3.0, 1, 0, 1e-38, 1e-30, 1e-4, 1e4, 1e30, -1, NAN)
 
 def per_row(draw, name, elements, dtype=np.float32, rows=ROWS):
     """On the device, where a bad value makes its row invalid and raises nothing."""
-    return jax.device_put(draw(arrays(elements, (rows,), dtype), name))
+    return jax.device_put(draw(arrays(elements, (rows,), dtype), label=name))
 
 
 @examples
@@ -49,7 +49,7 @@ def test_sample_and_filter_logits(implementation, case, data):
     }
     if adjusted:
         options |= drawn.adjustments(draw, shape) | {"bitmask": drawn.bitmask(draw, shape)}
-    key = jax.random.key(draw(drawn.seeds, "key"))
+    key = jax.random.key(draw(drawn.seeds, label="key"))
     check_sample(logits, implementation, key, **options)
 
 
@@ -111,11 +111,13 @@ def test_beam_candidates(implementation, case, normalize, data):
     (beams, vocab, count, dtype, adjusted), draw = case, data.draw
     shape = (1, beams, vocab)
     logits = drawn.logits(draw, shape, dtype)
-    scores = draw(arrays(numbers(-20.0, 0.0, 0, -1e9, -INF, NAN), shape[:2], np.float32), "scores")
+    scores = draw(
+        arrays(numbers(-20.0, 0.0, 0, -1e9, -INF, NAN), shape[:2], np.float32), label="scores"
+    )
     options = {"normalize": normalize}
     if adjusted:
         options |= drawn.adjustments(draw, shape) | {"bitmask": drawn.bitmask(draw, shape)}
-        options["diversity_rate"] = draw(numbers(-2.0, 2.0, 0), "diversity_rate")
+        options["diversity_rate"] = draw(numbers(-2.0, 2.0, 0), label="diversity_rate")
     check_beams(logits, scores, count, implementation, **options)
 
 

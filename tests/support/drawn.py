@@ -69,7 +69,7 @@ rows = st.builds(
 
 def logits(draw, shape, dtype):
     count = int(np.prod(shape[:-1]))
-    recipes = draw(st.lists(rows, min_size=count, max_size=count), "rows")
+    recipes = draw(st.lists(rows, min_size=count, max_size=count), label="rows")
     with np.errstate(over="ignore"):
         return np.reshape([row.make(shape[-1]) for row in recipes], shape).astype(dtype)
 
@@ -77,12 +77,15 @@ def logits(draw, shape, dtype):
 def bitmask(draw, shape):
     """For logits of `shape`, with any share of each row allowed."""
     shares = arrays(st.sampled_from([1, 0.5, 0.99, 0.01, 0]), (*shape[:-1], 1), float)
-    rng = np.random.default_rng(draw(seeds, "mask's seed"))
-    return oracle.pack(rng.random(shape) < draw(shares, "shares allowed"))
+    rng = np.random.default_rng(draw(seeds, label="mask's seed"))
+    return oracle.pack(rng.random(shape) < draw(shares, label="shares allowed"))
 
 
 def adjustments(draw, shape):
     """A shared bias, and a vocabulary size for each row."""
     width = shape[-1]
     sizes = arrays(numbers(1, width, width, 1), shape[:-1], np.int32)
-    return {"bias": logits(draw, (width,), np.float32), "vocab_size": draw(sizes, "vocab_size")}
+    return {
+        "bias": logits(draw, (width,), np.float32),
+        "vocab_size": draw(sizes, label="vocab_size"),
+    }
