@@ -47,7 +47,7 @@ def greedy(constraint, preferred, implementation, eos_id=EOS):
     options = {"constraint": constraint, "eos_id": eos_id, "implementation": implementation}
     sampler = jd.Sampler(max_new_tokens=8, temperature=0, **options)
     out = jd.generate(sampler, lambda state, *_: (state, state), logits, logits)
-    return out.tokens[0, : out.lengths[0]].tolist(), jd.FinishReason(out.finish_reason[0]).name
+    return out.tokens[0, : out.lengths[0]].tolist(), jd.FinishReason(out.finish_reason.item()).name
 
 
 @pytest.mark.parametrize(
