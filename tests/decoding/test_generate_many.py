@@ -108,6 +108,7 @@ def test_a_row_of_nan_is_replaced_whole(implementation):
     assert out.tokens.tolist() == [[0, 0, 0, 0], [0, V - 1, V - 1, V - 1]]
 
 
+@pytest.mark.slow
 def test_samples_differ_by_their_index_and_share_a_prefill(implementation):
     read = []
 

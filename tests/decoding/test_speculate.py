@@ -83,6 +83,7 @@ def test_random_jobs_equal_generate(family, drafter, num_samples, own_keys, impl
     assert saved > 0 or drafter == "garbage"
 
 
+@pytest.mark.slow
 def test_on_token_gets_the_calls_that_generate_makes(implementation):
     calls = []
 
