@@ -70,6 +70,25 @@ def test_an_accepted_draft_has_the_records_of_a_drawn_token(implementation):
     np.testing.assert_allclose(out.tempered_logprobs[accepted, 0], -0.419, atol=1e-3)
 
 
+@pytest.mark.slow
+def test_a_processor_may_read_the_logprobs_so_far():
+    def by_surprise(logits, state):
+        return logits * (1 - state.logprobs.sum(1, keepdims=True))
+
+    sampler = jd.Sampler(max_new_tokens=3, processor=by_surprise)
+    logits = np.random.default_rng(0).normal(size=(B, 3, V)).astype(np.float32)
+    states = [sampler.init(B, V, key=KEYS)]
+    for i in range(3):
+        states.append(sampler.step(states[-1], logits[:, i]))
+    drafts = np.array(states[-1].generated[:, :2])
+    drafts[1, 1] = drafts[2, 0] = -1
+    found = sampler.verify(states[0], logits, drafts, active=[True, True, True, False])
+    assert found.step == 3
+    for row, steps in enumerate([3, 2, 1, 0]):
+        for name, expected in rows_of(states[steps]).items():
+            np.testing.assert_allclose(rows_of(found)[name][row], expected[row], 1e-6, err_msg=name)
+
+
 def test_a_bad_argument_is_named():
     sampler = jd.Sampler(max_new_tokens=4, temperature=0)
     state, logits = sampler.init(2, V), np.zeros((2, 3, V), np.float32)

@@ -13,7 +13,7 @@ from jaxdecode._core.placement import max_over_shards, placed_like_rows
 from jaxdecode._core.pytree import replaced
 from jaxdecode._core.types import PyTree
 from jaxdecode._decoding.results import is_running
-from jaxdecode._decoding.rows import append_run, take_rows
+from jaxdecode._decoding.rows import append_run, select_rows, take_rows
 from jaxdecode._decoding.sampling.choose import choose
 from jaxdecode._decoding.sampling.commit import commit, follow
 from jaxdecode._decoding.sampling.settings import Settings
@@ -63,6 +63,8 @@ def _positions(
 ) -> list[tuple[Array, SamplerState]]:
     """What a processor sees at each position."""
     count = logits.shape[1]
+    if count == 1:
+        return [(logits[:, 0], replaced(without_step(state), counter=None))]
     # A draft's records are not known until it has been drawn.
     wide = replaced(_ahead(settings, state, drafts), logprobs=None, raw_logprobs=None, extras={})
     wide = replaced(without_step(wide), width=state.width, counter=None)
@@ -91,8 +93,31 @@ def verify(
     processed = None
     if settings.processor is not None:
         positions = _positions(settings, logits, state, drafts)
-        processed = [process_each_row(settings, *position) for position in positions]
+        try:
+            processed = [process_each_row(settings, *position) for position in positions]
+        except (AttributeError, KeyError, TypeError, ValueError):
+            if not drafts.shape[1]:
+                raise
+    if settings.processor is not None and processed is None:
+        # It reads the records, which `_positions` lacks. Any other fault shows again in there.
+        return _one_by_one(settings, state, logits, drafts, active)
     return _verify(settings, logits, processed, state, drafts, active)
+
+
+def _one_by_one(
+    settings: Settings, state: SamplerState, logits: Array, drafts: Array, active: Array | None
+) -> SamplerState:
+    """`verify` with a selection for each position."""
+    lengths, no_drafts = state.lengths, drafts[:, :0]
+    state = verify(settings, state, logits[:, :1], no_drafts, active)
+    agrees = jnp.ones_like(lengths, bool)
+    for i in range(drafts.shape[1]):
+        agrees &= (state.lengths == lengths + i + 1) & is_running(state.finish_reason)
+        agrees &= state.tokens == drafts[:, i]
+        after = verify(settings, state, logits[:, i + 1 : i + 2], no_drafts, active)
+        rows = select_rows(agrees, without_step(after), without_step(state))
+        state = replaced(rows, step=state.step + max_over_shards(agrees))
+    return state
 
 
 @jax.jit
