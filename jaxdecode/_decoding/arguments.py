@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 
-from jaxdecode._core.checks import as_array, as_logits, as_prompt_ids
+from jaxdecode._core.checks import as_array, as_logits, as_padded_ids, as_prompt_ids
 from jaxdecode._core.types import AnyArray, Flags, Logits, Prompts
 
 _PROTOCOL = ("init", "bitmask", "advance", "done")
@@ -87,6 +87,18 @@ def as_first_logits(logits: Logits) -> AnyArray:
             f"logits must have shape [B, V], the prompt's last position alone, got {array.shape}"
         )
     return array
+
+
+def left_padded(name: str, prompts: Prompts) -> AnyArray:
+    """int32 ids. Lists of unequal lengths are padded so that all end in the last column."""
+    if not isinstance(prompts, list | tuple):
+        return as_padded_ids(name, prompts)
+    if not prompts:
+        return np.zeros((0, 1), np.int32)
+    rows = [as_padded_ids(name, row) for row in prompts]
+    if any(row.ndim != 1 for row in rows):
+        raise ValueError(f"{name} must be a list of lists of ids, got {prompts!r:.60}")
+    return as_padded_ids(name, [row[::-1] for row in rows])[:, ::-1]
 
 
 def as_prompt(

@@ -59,19 +59,16 @@ def _may_be_equal(a: AnyArray, b: AnyArray) -> bool:
     return a is b or np.array_equal(a, b)
 
 
-def put_entries(
-    name: str, table: AnyArray, slots: Array, new: AnyArray | None, blank: float
-) -> Array:
-    """`table [B, ...]` with the entries `slots` set to `new`: `[M, ...]`, or one for all M.
-
-    Each is padded with `blank`, and None is all blank. A slot out of range is skipped.
-    """
+def fit_entries(
+    name: str, table: AnyArray, count: int, new: AnyArray | None, blank: float
+) -> AnyArray:
+    """`new` as `count` entries of `table`, padded with `blank`. A host value stays one."""
     room = table.shape[1:]
     new = np.full(room, blank, table.dtype) if new is None else new
     new = new if new.ndim == table.ndim else new[None]
-    if len(new) not in (1, len(slots)):
+    if len(new) not in (1, count):
         raise ValueError(
-            f"{name} must hold one value for all requests or one for each of the {len(slots)}, "
+            f"{name} must hold one value for all requests or one for each of the {count}, "
             f"got {len(new)}"
         )
     if any(size > limit for size, limit in zip(new.shape[1:], room, strict=True)):
@@ -79,10 +76,21 @@ def put_entries(
             f"{name} needs room for shape {new.shape[1:]} in an entry, and has {room}. "
             "Build the sampler with an entry at least that large"
         )
+    if len(table) == 1 and len(new) > 1:
+        raise ValueError(f"{name} has one entry. Build the sampler with one for each slot")
+    new = pad_to(new, (len(new), *room), blank)
+    return new if len(table) == 1 or len(new) == count else new.repeat(count, 0)
+
+
+def put_entries(
+    name: str, table: AnyArray, slots: Array, new: AnyArray | None, blank: float
+) -> Array:
+    """`table [B, ...]` with the entries `slots` set to `new`: `[M, ...]`, or one for all M.
+
+    Each is padded with `blank`, and None is all blank. A slot out of range is skipped.
+    """
+    new = fit_entries(name, table, len(slots), new, blank)
     if len(table) == 1:
         # A list of one serves a batch of any size, so every slot reads this entry.
-        if len(new) > 1:
-            raise ValueError(f"{name} has one entry. Build the sampler with one for each slot")
         slots = jnp.minimum(slots, 0)
-    new = jnp.broadcast_to(pad_to(new, (len(new), *room), blank), (len(slots), *room))
     return jnp.asarray(table).at[slots].set(new, mode="drop", wrap_negative_indices=False)

@@ -126,6 +126,31 @@ def test_traced_slots_beside_rows_that_share_one_key(implementation):
     assert_equal(entry(found, 1), finish(single, single.init(1, V, key=keys[2:3])))
 
 
+def test_requests_of_any_form_compile_nothing():
+    stops = np.full((B, 2, 3), -1)
+    sampler = jd.Sampler(max_new_tokens=3, top_k=[None] * B, bias=[None] * B, stop_sequences=stops)
+    state = sampler.init(B, V, key=KEY, prompt=NO_PROMPT)
+    for _ in range(2):
+        sampler, state = sampler.admit(state, [0, 1], key=KEY)
+    with compilations() as seen:
+        sampler, state = sampler.admit(state, [0, 1], key=KEY, top_k=[2, None], bias={1: 2.0})
+        sampler, state = sampler.admit(
+            state, [2, 0], key=KEY, top_k=4, stop_sequences=[[5, 6]], prompt=[[1, 2], [3]]
+        )
+    assert not seen
+    assert sampler.top_k.tolist() == [4, 0, 4]
+    assert state.prompt[:, -2:].tolist() == [[-1, 3], [-1, -1], [1, 2]]
+
+
+def test_emptying_a_slot_needs_no_key():
+    sampler = jd.Sampler(max_new_tokens=3, max_lengths=[None, None])
+    state = sampler.init(2, V, key=KEY)
+    _, after = sampler.admit(state, [1], max_lengths=0)
+    assert after.finish_reason.tolist() == [jd.FinishReason.RUNNING, jd.FinishReason.LENGTH]
+    with pytest.raises(ValueError, match="no key"):
+        sampler.admit(state, [0, 1], max_lengths=[0, 1])
+
+
 def test_a_traced_temperature_with_no_key_is_invalid():
     sampler = jd.Sampler(max_new_tokens=3, temperature=[0, 0])
     state = sampler.init(2, V, key=KEY)

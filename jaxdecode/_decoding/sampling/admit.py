@@ -20,7 +20,7 @@ from jaxdecode._decoding.rows import put_rows
 from jaxdecode._decoding.sampling.settings import Settings
 from jaxdecode._decoding.sampling.state import SamplerState, reset, start
 from jaxdecode._ops.sampling.bias import TokenBias, dense
-from jaxdecode.constraints._entries import put_entries, with_entries
+from jaxdecode.constraints._entries import fit_entries, put_entries, with_entries
 
 # These describe the model, so a request that leaves one out keeps the entry's.
 _STAYING = ("eos_id", "pad_id", "vocab_size")
@@ -45,7 +45,7 @@ def admit(
     given = _given_options(settings, options, batch_size, len(entries))
     replaced(settings, **given)._check_width(logits_width)
     keys = _keys(state, key, len(entries))
-    if keys is None and len(entries):
+    if keys is None and len(entries) and not _all_empty(given.get("max_lengths")):
         replaced(settings, **given)._require_greedy()
     ids = _prompts(settings, state, prompt, prompt_mask, len(entries))
     if not len(entries):
@@ -68,6 +68,11 @@ def admit(
     sizes = {"batch_size": batch_size, "logits_width": logits_width}
     fresh = start(settings, ids, keys, constraint_state, **sizes)
     return settings, _reset(settings, state.lengths, state, admitted, fresh, keyless=key is None)
+
+
+def _all_empty(budgets: AnyArray | None) -> bool:
+    """Whether the host can see that the requests only empty their slots, which needs no key."""
+    return isinstance(budgets, np.ndarray) and not budgets.any()
 
 
 def _given_options(
@@ -100,6 +105,9 @@ def _with_entries(
     option: Option, settings: Settings, entries: Array, new: Any, logits_width: int
 ) -> Array | TokenBias:
     def put(table: AnyArray, new: AnyArray | None, blank: Any) -> Array:
+        if not isinstance(new, Array):
+            # Fitted on the host, so that a value of a new form or length compiles nothing.
+            new = fit_entries(option.name, table, len(entries), new, blank)
         placed = [spec_of(table)]
         return run_sharded(_put, placed, table, entries, new, name=option.name, blank=blank)[0]
 
@@ -137,6 +145,8 @@ def _prompts(
     settings: Settings, state: SamplerState, prompt: Prompts | None, mask: Flags | None, count: int
 ) -> AnyArray | None:
     """`[M, L]`, as wide as the state's."""
+    if isinstance(prompt, list | tuple):
+        prompt = arguments.left_padded("prompt", prompt)
     ids = arguments.as_prompt(prompt, mask, count)
     if state.prompt is None and not settings._reads_tokens and settings.constraint is None:
         return None
