@@ -8,12 +8,13 @@ import numpy as np
 from jax import Array, lax
 
 from jaxdecode._core import placement
-from jaxdecode._core.checks import as_padded_ids, static_flag, static_int
+from jaxdecode._core.checks import static_flag, static_int
 from jaxdecode._core.placement import RowSplit, max_over_shards, placed_like_rows
 from jaxdecode._core.pytree import pytree, replaced, static
 from jaxdecode._core.types import Keys, ModelState, Numbers, Prompts, PyTree
 from jaxdecode._decoding import arguments
 from jaxdecode._decoding.model_state import CACHE_START, Layout, checked_prefill, latest_start
+from jaxdecode._decoding.operands import as_model_fn
 from jaxdecode._decoding.queue.plan import Plan
 from jaxdecode._decoding.queue.reports import OnFinish, Reports, import_tqdm
 from jaxdecode._decoding.queue.requests import Outputs, Queue, hand_back, seat
@@ -57,8 +58,8 @@ def generate_many(
         prefill_fn: `prefill_fn(prompts[M, L]) -> (model_state, logits[M, V])`, for a few prompts
             at a time. Its rows replace those of the slots that they go to, whole.
         extend_fn, drafter, rewind_fn: As for `speculate`. With no drafter, each call has one token.
-        prompts: Token ids `[N, L]`, or lists of them. Negative ids are padding. If they are split
-            by row over a mesh, so are the slots.
+        prompts: Token ids `[N, L]`, or lists of them, which are padded on the left. Negative ids
+            are padding. If they are split by row over a mesh, so are the slots.
         slots: The number of rows. Under `num_samples` each sample takes one. Static.
         key: One for each request. One key stands for `jax.random.split(key, N)`.
         state_axes, cache_start: As for `generate`. Every leaf needs its batch axis, or None.
@@ -70,7 +71,7 @@ def generate_many(
         A `Generation` in the queue's order, with `model_calls` and no `model_state`.
     """
     check_sampler(sampler)
-    ids = as_padded_ids("prompts", prompts)
+    ids = arguments.left_padded("prompts", prompts)
     if ids.ndim != 2:
         raise ValueError(f"prompts must have shape [N, L], got {ids.shape}")
     slots, requests = static_int("slots", slots, 1), len(ids)
@@ -82,7 +83,7 @@ def generate_many(
     if progress:
         import_tqdm()
     arguments.check_callable("prefill_fn", prefill_fn)
-    prefill_fn = arguments.as_pytree("prefill_fn", prefill_fn)
+    prefill_fn = as_model_fn("prefill_fn", prefill_fn)
     CACHE_START.check_batch(CACHE_START.per_entry(cache_start), requests)
 
     split = RowSplit.of(ids, "slots", slots)
@@ -97,6 +98,7 @@ def generate_many(
         max_new_tokens=sampler.max_new_tokens,
         num_drafts=num_drafts,
     )
+    layout.check_rows(model_state, _any_prefill.eval_shape(prefill_fn, ids, 2 * plan.prompts)[0])
     logits_width = logits.shape[1]
     tiled, constraint_state = sampler._begin(requests, logits_width, ids, None)
     keys = None if key is None else arguments.as_keys(key, requests)

@@ -67,6 +67,20 @@ class Layout:
                 _check_room(name, shape[axis.time_axis], start, max_new_tokens, num_drafts)
         return cls(start, axes) if moves else cls(None, None)
 
+    def check_rows(self, model_state: PyTree, doubled: PyTree) -> None:
+        """Compares with the state of twice the rows, since an axis can fit one batch by chance."""
+        pairs = zip(jax.tree.leaves_with_path(model_state), jax.tree.leaves(doubled), strict=True)
+        for ((path, leaf), larger), axis in zip(pairs, self.axes or (), strict=True):
+            rows = None if axis is None else batch_axis(axis)
+            if larger.shape != tuple(n * 2 if i == rows else n for i, n in enumerate(leaf.shape)):
+                where = "no axis" if rows is None else f"axis {rows}"
+                raise ValueError(
+                    f"state_axes puts the batch on {where} of model_state"
+                    f"{jax.tree_util.keystr(path)}, which has shape {leaf.shape}, and "
+                    f"{larger.shape} for twice the prompts. Give it its batch axis, or None if all "
+                    "rows share it"
+                )
+
     def _on_leaves(
         self, function: Callable[..., list[Array]], tree: PyTree, **arguments: object
     ) -> PyTree:

@@ -12,8 +12,10 @@ from jaxdecode._core.pytree import pytree, replaced
 from jaxdecode._core.types import ModelState, PyTree
 from jaxdecode._decoding import arguments
 from jaxdecode._decoding.model_state import checked_result, outline
+from jaxdecode._decoding.operands import Mixed, as_drafter, as_model_fn
 from jaxdecode._decoding.sampler import Sampler
 from jaxdecode._decoding.sampling.state import SamplerState
+from jaxdecode._decoding.strategy import checked_logits
 
 # extend_fn(model_state, tokens[rows, n], start[rows]) -> (model_state, logits[rows, n, V])
 ExtendFn: TypeAlias = Callable[[ModelState, Array, Array], tuple[ModelState, Array]]
@@ -92,7 +94,7 @@ class Rounds:
 
     extend_fn: ExtendFn[PyTree]
     rewind_fn: RewindFn[PyTree] | None
-    drafter: Drafter | None
+    _drafter: Mixed
 
     @classmethod
     def of(
@@ -102,11 +104,18 @@ class Rounds:
         drafter: Drafter | None,
     ) -> "Rounds":
         arguments.check_callable("extend_fn", extend_fn)
-        extend_fn = arguments.as_pytree("extend_fn", extend_fn)
-        return cls(extend_fn, arguments.as_pytree("rewind_fn", rewind_fn), drafter)
+        extend_fn = as_model_fn("extend_fn", extend_fn)
+        return cls(extend_fn, as_model_fn("rewind_fn", rewind_fn), as_drafter(drafter))
+
+    @property
+    def drafter(self) -> Drafter | None:
+        return self._drafter.tree
 
     def begin(self, sampler: Sampler, state: SamplerState, model_state: PyTree) -> Progress:
-        own = None if self.drafter is None else self.drafter.init(sampler, state, model_state)
+        own = None
+        if (drafter := self.drafter) is not None:
+            check_drafter(drafter)  # only now would a traced `num_drafts` show
+            own = drafter.init(sampler, state, model_state)
         return Progress(state, model_state, own, jnp.zeros((), jnp.int32))
 
     def _propose(self, sampler: Sampler, at: Progress) -> tuple[PyTree, Array]:
@@ -129,6 +138,7 @@ class Rounds:
         tokens = _inputs(sampler, state.tokens, state, drafts)
         result = self.extend_fn(at.model_state, tokens, within_cache(sampler, state.lengths - 1))
         model_state, logits = checked_result("extend_fn", result, at.model_state)
+        logits = checked_logits("extend_fn's logits", logits, (*tokens.shape, state.logits_width))
         after = sampler.verify(state, split_like(logits, state.tokens), drafts)
         if self.rewind_fn is not None:
             start = within_cache(sampler, after.lengths - 1)

@@ -70,6 +70,8 @@ def speculate(
         max_new_tokens=sampler.max_new_tokens,
         num_drafts=check_drafter(drafter),
     )
+    if hasattr(drafter, "_check_state"):
+        drafter._check_state(sampler, len(logits))
     return _run(
         sampler,
         sampler.init(*logits.shape, key=key, prompt=prompt, prompt_mask=prompt_mask),

@@ -13,6 +13,7 @@ from jaxdecode._core.pytree import pytree, static
 from jaxdecode._core.types import ModelState, Numbers, PyTree
 from jaxdecode._decoding import arguments
 from jaxdecode._decoding.model_state import Layout, checked_prefill, checked_result, latest_start
+from jaxdecode._decoding.operands import as_model_fn
 from jaxdecode._decoding.rounds import (
     ExtendFn,
     PrefillFn,
@@ -52,10 +53,12 @@ class DraftModel:
     rewind_fn: RewindFn[PyTree] | None
     prefill_fn: PrefillFn[PyTree] | None
     model_state: PyTree
+    # The latest `cache_start`, for the check of the cache's room. A given state is checked before
+    # the loop is traced, so a new start compiles nothing. One from `prefill_fn` is known only then.
+    _given_start: int | Array | None
+    _prefilled_start: int | None = static()
     num_drafts: int = static()
-    # These two only describe the state, so they are kept in a form that can be hashed.
-    _state_axes: tuple[tuple[object, ...], Any] = static()
-    _latest_start: int | None = static()
+    _state_axes: tuple[tuple[object, ...], Any] = static()  # in a form that can be hashed
 
     def __init__(
         self,
@@ -71,13 +74,32 @@ class DraftModel:
         arguments.check_callable("extend_fn", extend_fn)
         if prefill_fn is not None and model_state is not None:
             raise ValueError("model_state must be None where prefill_fn makes the state")
-        self.extend_fn = arguments.as_pytree("extend_fn", extend_fn)
-        self.rewind_fn = arguments.as_pytree("rewind_fn", rewind_fn)
-        self.prefill_fn = arguments.as_pytree("prefill_fn", prefill_fn)
+        self.extend_fn = as_model_fn("extend_fn", extend_fn)
+        self.rewind_fn = as_model_fn("rewind_fn", rewind_fn)
+        self.prefill_fn = as_model_fn("prefill_fn", prefill_fn)
         self.model_state = model_state
         self.num_drafts = static_int("num_drafts", num_drafts, 1)
         axes, structure = jax.tree.flatten(state_axes)
-        self._state_axes, self._latest_start = (tuple(axes), structure), latest_start(cache_start)
+        self._state_axes, start = (tuple(axes), structure), latest_start(cache_start)
+        self._given_start = start if prefill_fn is None else None
+        self._prefilled_start = None if prefill_fn is None else start
+
+    def _layout(self, sampler: Sampler, own: PyTree, batch_size: int, moves: bool) -> Layout:
+        axes, structure = self._state_axes
+        return Layout.of(
+            own,
+            jax.tree.unflatten(structure, axes),
+            self._given_start if self.prefill_fn is None else self._prefilled_start,
+            batch_size=batch_size,
+            moves=moves,
+            max_new_tokens=sampler.max_new_tokens,
+            num_drafts=self.num_drafts,
+        )
+
+    def _check_state(self, sampler: Sampler, batch_size: int) -> None:
+        """Called by `speculate`, while `cache_start` is still on the host."""
+        if self.prefill_fn is None:
+            self._layout(sampler, self.model_state, batch_size, moves=False)
 
     def init(self, sampler: Sampler, state: SamplerState, model_state: PyTree) -> _State:
         """See `Drafter.init`."""
@@ -90,16 +112,7 @@ class DraftModel:
             raise ValueError(
                 "in generate_many a DraftModel takes prefill_fn, and None as its state"
             )
-        axes, structure = self._state_axes
-        layout = Layout.of(
-            own,
-            jax.tree.unflatten(structure, axes),
-            self._latest_start,
-            batch_size=len(state.tokens) // width,
-            moves=width > 1 or queued,
-            max_new_tokens=sampler.max_new_tokens,
-            num_drafts=self.num_drafts,
-        )
+        layout = self._layout(sampler, own, len(state.tokens) // width, moves=width > 1 or queued)
         if queued:
             own = layout.empty(own, len(state.tokens))
         own = layout.tile(own, width, sampler.implementation)

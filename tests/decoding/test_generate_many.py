@@ -1,5 +1,6 @@
 """`generate_many` gives `generate`'s result on the whole queue, whatever the slots."""
 
+import functools
 import sys
 
 import jax
@@ -170,6 +171,26 @@ def test_each_result_is_delivered_once_as_it_ends(num_samples, implementation, c
         assert f"{N}/{N}" in capsys.readouterr().err
 
 
+@pytest.mark.slow
+def test_lists_of_prompts_end_in_the_last_column_and_bound_weights_are_operands():
+    traces = []
+
+    def prefill_fn(weights, prompts, *, scale):
+        traces.append(scale)
+        return None, scale * weights[prompts[:, -1]]
+
+    def run(weights, prompts):
+        sampler = jd.Sampler(max_new_tokens=1, temperature=0)
+        prefill = functools.partial(prefill_fn, weights, scale=2)
+        return jd.generate_many(sampler, prefill, MODEL.extend, prompts, slots=2).tokens.tolist()
+
+    assert run(jnp.eye(V), [[1, 2, 3], [4], [5, 6]]) == [[3], [4], [6]]
+    traces.clear()
+    assert run(jnp.eye(V)[::-1], [[1], [2, 3, 4], [5]]) == [[V - 2], [V - 5], [V - 6]]
+    assert not traces
+    assert run(jnp.eye(V), []) == []
+
+
 def test_a_bar_needs_its_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "tqdm.auto", None)
     with pytest.raises(ImportError, match=r"jaxdecode\[progress\]"):
@@ -219,6 +240,9 @@ def test_memory_is_that_of_the_slots_and_the_result():
         ({"prefill_fn": lambda ids: (ids, ids[..., None] / 2)}, ValueError, "last position"),
         ({"state_axes": 1}, ValueError, "state_axes"),
         ({"state_axes": jd.KVCache(0, 1), "cache_start": L + 5}, ValueError, "cache_start"),
+        # With two slots a prefill reads one prompt, which these leaves fit by chance.
+        ({"prefill_fn": lambda ids: (jnp.ones(1), ids / 2)}, ValueError, "axis 0 .* twice"),
+        ({"state_axes": None}, ValueError, "no axis .* twice"),
         ({"cache_start": [1, 2]}, ValueError, "cache_start"),
         ({"on_finish": 1}, TypeError, "on_finish"),
         ({"progress": "yes"}, TypeError, "progress"),

@@ -1,6 +1,7 @@
 """`speculate` gives `generate`'s result, whatever is drafted."""
 
 import dataclasses
+import typing
 
 import jax
 import jax.numpy as jnp
@@ -235,6 +236,25 @@ def test_a_budget_that_needs_no_model_call(length):
     assert out.model_calls == 0
 
 
+def test_a_drafter_may_hold_its_size_and_a_function_as_leaves():
+    class Repeat(typing.NamedTuple):
+        num_drafts: int
+        pick: typing.Callable
+
+        def init(self, sampler, state, model_state):
+            return ()
+
+        def propose(self, own, sampler, state, model_state):
+            return own, jnp.tile(self.pick(state.tokens)[:, None], (1, self.num_drafts))
+
+    def extend_fn(state, tokens, start):
+        return state, jax.nn.one_hot(tokens, V)
+
+    sampler, drafter = jd.Sampler(max_new_tokens=7, temperature=0), Repeat(2, jnp.abs)
+    out = jd.speculate(sampler, extend_fn, None, np.eye(V)[3:4], drafter=drafter)
+    assert (out.tokens.tolist(), out.model_calls) == ([[3] * 7], 2)
+
+
 class NotAPytree:
     num_drafts = 1
     init = propose = print
@@ -262,7 +282,7 @@ class TooFew(Script):
         (
             {"extend_fn": lambda state, *_: (state, np.zeros((B, V)))},
             ValueError,
-            r"logits.*3, 4, 12",
+            r"extend_fn's logits.*3, 4, 12",
         ),
         ({"rewind_fn": 1}, TypeError, "rewind_fn"),
         ({"rewind_fn": lambda state, start: (state, start)}, TypeError, "rewind_fn must return"),

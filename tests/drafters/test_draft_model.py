@@ -41,6 +41,12 @@ def test_logits_may_be_padded_to_another_width(width, implementation):
     assert out.tokens.max() < 32
 
 
+def test_a_new_cache_start_is_the_same_program():
+    model = CacheModel(jobs.table(0), SLOTS)
+    first, second = (DraftModel(model.extend, np.zeros(2), 2, cache_start=n) for n in (3, [4, 1]))
+    assert jax.tree.structure(first) == jax.tree.structure(second)
+
+
 def test_a_bad_argument_is_named():
     model, sampler = CacheModel(jobs.table(0), SLOTS), jd.Sampler(max_new_tokens=13)
     cache = model.prefill(PROMPTS)[0]
