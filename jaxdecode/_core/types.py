@@ -17,6 +17,8 @@ AnyArray: TypeAlias = Array | np.ndarray
 Nested: TypeAlias = ArrayLike | Sequence["Nested | None"]
 # Python's types cannot describe the containers that JAX has been taught.
 PyTree: TypeAlias = Annotated[Any, "pytree of arrays"]
+# Any pytree, where a function gives back one of the same structure.
+Tree = TypeVar("Tree")
 # A model's state: any pytree, so long as each of its functions takes and gives the same.
 ModelState = TypeVar("ModelState")
 

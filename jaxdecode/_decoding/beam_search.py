@@ -1,7 +1,7 @@
 """Beam search by Transformers' rules, a step at a time."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Literal
 
 import jax
@@ -62,6 +62,7 @@ class BeamSearch(Strategy[BeamState]):
     length_offset: Numbers | None = ranking.LENGTH_OFFSET.field()
     early_stopping: bool | Literal["never"] = static(default=False)
     diversity_rate: Numbers | None = DIVERSITY_RATE.field()
+    processor: Callable[[Array, BeamState], Array] | None = None
 
     _reorders: ClassVar[bool] = True
 

@@ -1,7 +1,7 @@
 """The one loop, which runs either strategy over any model."""
 
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import jax
 import numpy as np
@@ -12,8 +12,10 @@ from jaxdecode._core.placement import max_over_shards, split_like
 from jaxdecode._core.pytree import replaced
 from jaxdecode._core.types import Flags, Keys, Logits, ModelState, Numbers, Prompts, PyTree
 from jaxdecode._decoding import arguments
+from jaxdecode._decoding.beams.state import BeamState
 from jaxdecode._decoding.model_state import Layout, checked_result
 from jaxdecode._decoding.results import Generation
+from jaxdecode._decoding.sampling.state import SamplerState
 from jaxdecode._decoding.strategy import State, Strategy
 from jaxdecode._ops.beams.tile import tile_beams
 
@@ -21,7 +23,7 @@ OnToken: TypeAlias = Callable[[int, np.ndarray, np.ndarray], object]
 
 
 def generate(
-    strategy: Strategy[Any],
+    strategy: Strategy[SamplerState] | Strategy[BeamState],
     step_fn: Callable[[ModelState, Array, Array], tuple[ModelState, Array]],
     model_state: ModelState,
     logits: Logits,

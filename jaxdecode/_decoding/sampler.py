@@ -1,5 +1,6 @@
 """Sampling and greedy decoding, a step at a time."""
 
+from collections.abc import Callable
 from typing import Self
 
 import jax
@@ -50,6 +51,8 @@ class Sampler(Settings, Strategy[SamplerState]):
         kept_tokens: Records up to this many of the tokens that each step drew from, for `score` to
             replay. Static.
     """
+
+    processor: Callable[[Array, SamplerState], Array] | None = None
 
     def init(
         self,

@@ -65,7 +65,7 @@ class Options:
     vocab_size: Numbers | None = VOCAB_SIZE.field()
     stop_sequences: Sequences | None = Ids("stop_sequences", ndim=2).field()
     constraint: Constraint | None = None
-    processor: Callable[[Array, Any], Array] | None = None
+    processor: Callable[[Array, Any], Array] | None = None  # each strategy names its state
     implementation: Implementation = static(default=None)
 
     def __post_init__(self) -> None:

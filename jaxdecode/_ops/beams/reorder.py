@@ -16,6 +16,7 @@ from jaxdecode._core.types import (
     Nested,
     Numbers,
     PyTree,
+    Tree,
 )
 from jaxdecode._ffi import Implementation, Kernel, check_implementation
 from jaxdecode._ffi.elements import for_dtype, plain, typed_as
@@ -123,14 +124,14 @@ def _check_bound(name: str, value: Any, beams: tuple[int, ...]) -> AnyArray | No
 
 
 def reorder_beams(
-    tree: PyTree,
+    tree: Tree,
     parents: Nested,
     *,
     axes: PyTree = 0,
     start: Numbers | None = None,
     stop: Numbers | None = None,
     implementation: Implementation = None,
-) -> PyTree:
+) -> Tree:
     """Gives row `b * K + k` of every leaf the contents of row `b * K + parents[b, k]`.
 
     The kernel works in place on a leaf that is not used again, such as a loop's carry, and skips

@@ -13,6 +13,7 @@ from jaxdecode._core.types import (
     AnyArray,
     Nested,
     PyTree,
+    Tree,
 )
 from jaxdecode._ffi import Implementation, Kernel, check_implementation
 from jaxdecode._ffi.elements import LARGE, NEVER, as_element, for_dtype, plain, typed_as
@@ -91,14 +92,14 @@ def _as_rows(x: Any) -> AnyArray:
 
 
 def tile_beams(
-    tree: PyTree,
+    tree: Tree,
     num_beams: int,
     *,
     axes: PyTree = 0,
     row_size: int | None = None,
     fill: Nested = 0,
     implementation: Implementation = None,
-) -> PyTree:
+) -> Tree:
     """Repeats each row of every leaf `num_beams` times: `[B, ...]` becomes `[B * K, ...]`.
 
     Args:
