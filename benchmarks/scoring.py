@@ -1,9 +1,10 @@
 """`score`, `score_hidden` and a `Sampler`'s records, beside plain JAX and the floors."""
 
 import functools
+import itertools
 import os
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -149,7 +150,7 @@ def _scratch(program: Any) -> int:
     return program.memory_analysis().temp_size_in_bytes
 
 
-def _scores(sizes: Sizes, rows: Array) -> Iterator[Row]:
+def _compile_scores(sizes: Sizes, rows: Array, pool: Executor) -> list[tuple]:
     inputs, cases = jax.jit(_inputs, static_argnums=0)(sizes, rows), list(_cases(sizes))
 
     def compiled(form: Form, args: tuple[Array, ...], times: int = 1) -> Any:
@@ -159,15 +160,21 @@ def _scores(sizes: Sizes, rows: Array) -> Iterator[Row]:
         shapes = [shaped(args[0]), *args[1:-1], shaped(args[-1])]
         return jax.jit(form).lower(*shapes).compile()
 
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        futures = [
-            {name: pool.submit(compiled, form, inputs[op]) for name, form in forms.items()}
-            for op, _, forms in cases
-        ]
-        larger = [pool.submit(compiled, forms["cuda"], inputs[op], 10) for op, _, forms in cases]
+    return [
+        (
+            op,
+            case,
+            inputs[op],
+            {name: pool.submit(compiled, form, inputs[op]) for name, form in forms.items()},
+            pool.submit(compiled, forms["cuda"], inputs[op], 10),
+        )
+        for op, case, forms in cases
+    ]
 
-    for (op, case, _), found, large in zip(cases, futures, larger, strict=True):
-        programs, args = {name: future.result() for name, future in found.items()}, inputs[op]
+
+def _time_scores(compiled: list[tuple]) -> Iterator[Row]:
+    for op, case, args, futures, large in compiled:
+        programs = {name: future.result() for name, future in futures.items()}
         ours = programs["cuda"](*args)
         for name in programs.keys() - {"cuda", "floor"}:
             # The chunked plain form sums the head's gradient in bfloat16.
@@ -184,30 +191,30 @@ def _scores(sizes: Sizes, rows: Array) -> Iterator[Row]:
             yield row | ({} if name == "floor" else {"scratch_bytes": _scratch(program)})
 
 
-def _step_us(sizes: Sizes, rows: Array, **options: Any) -> float:
+def _step_timer(sizes: Sizes, rows: Array, **options: Any) -> Callable[[], float]:
     sampler = jd.Sampler(temperature=0.8, **options)
 
     def step(state: jd.SamplerState, sampler: jd.Sampler, logits: Array) -> jd.SamplerState:
         return sampler.step(state, logits)
 
     state = sampler.init(*rows.shape, key=jax.random.key(0))
-    return timing.carry_us(step, state, sampler, rows, calls=sizes.steps)
-
-
-def _steps(sizes: Sizes, rows: Array) -> Iterator[Row]:
-    """The floor is the same step without the records."""
-    for length in sizes.lengths:
-        for mode in sizes.modes:
-            step_us = functools.partial(
-                _step_us, sizes, rows, max_new_tokens=length, **FILTERS[mode]
-            )
-            floor, us = step_us(), step_us(top_logprobs=5, entropies=True)
-            row = {"op": "step with top_logprobs and entropies", "case": f"{mode}, T = {length}"}
-            yield row | {"contender": "cuda", "us": us, "floors": us / floor}
-            yield row | {"contender": "floor", "us": floor}
+    return timing.carry_timer(step, state, sampler, rows, calls=sizes.steps)
 
 
 def run(sizes: Sizes = FULL) -> Iterator[Row]:
     rows = jnp.asarray(workloads.logits("broad", sizes.batch, sizes.vocab).astype(jnp.bfloat16))
-    yield from _steps(sizes, rows)
-    yield from _scores(sizes, rows)
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        scores, steps = _compile_scores(sizes, rows, pool), {}
+        for length, mode in itertools.product(sizes.lengths, sizes.modes):
+            options = FILTERS[mode] | {"max_new_tokens": length}
+            steps[f"{mode}, T = {length}"] = [
+                pool.submit(_step_timer, sizes, rows, **options, **records)
+                for records in ({}, {"top_logprobs": 5, "entropies": True})
+            ]
+
+    for case, timers in steps.items():
+        floor, us = (timer.result()() for timer in timers)  # the floor is the step without them
+        row = {"op": "step with top_logprobs and entropies", "case": case}
+        yield row | {"contender": "cuda", "us": us, "floors": us / floor}
+        yield row | {"contender": "floor", "us": floor}
+    yield from _time_scores(scores)

@@ -71,10 +71,10 @@ def call_us(fn: Callable[..., Any], *args: Any, calls: int = CALLS, unroll: int 
     return Loop(fn, *args, calls=calls, unroll=unroll)(*args)
 
 
-def carry_us(
+def carry_timer(
     step: Callable[..., Any], carry: Any, *args: Any, calls: int = CALLS, unroll: int = UNROLL
-) -> float:
-    """Times `carry = step(carry, *args)`, which may work in place."""
+) -> Callable[[], float]:
+    """Compiles a loop of `carry = step(carry, *args)`, which may work in place, to be timed."""
 
     def body(_: Any, both: Any) -> Any:
         for _ in range(unroll):
@@ -84,12 +84,17 @@ def carry_us(
 
     loop = jax.jit(lambda *both: lax.fori_loop(0, calls // unroll, body, both)[0], donate_argnums=0)
     carry, args = jax.tree.map(jax.numpy.copy, carry), jax.device_put(args)
+    compiled = loop.lower(carry, args).compile()
 
     def run() -> None:
         nonlocal carry
-        carry = jax.block_until_ready(loop(carry, args))
+        carry = jax.block_until_ready(compiled(carry, args))
 
-    return _median_us(run, calls)
+    return lambda: _median_us(run, calls)
+
+
+def carry_us(step: Callable[..., Any], carry: Any, *args: Any, **size: int) -> float:
+    return carry_timer(step, carry, *args, **size)()
 
 
 def torch_us(fn: Callable[[], object], calls: int = 256) -> float:
