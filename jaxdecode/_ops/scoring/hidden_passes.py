@@ -19,6 +19,7 @@ from jaxdecode._ops.scoring.twin import SAVED, Saved
 
 # None stands for an operand that was left out. It is typed as an array, to suit `**operands`.
 Operands: TypeAlias = dict[str, Array]
+_LARGE = 1e30
 _HEADS = ("head", "finite_head")
 
 
@@ -39,9 +40,10 @@ def _capped(logits: Array, soft_cap: Array | None) -> Array:
         return logits
     x, soft_cap = logits.astype(jnp.float32), soft_cap[:, None]
     applies = (soft_cap > 0) & (soft_cap < jnp.inf)
-    cap = jnp.where(applies, soft_cap, 1)
-    x = jnp.where(applies & ~jnp.isnan(x), cap * jnp.tanh(jnp.nan_to_num(x) / cap), x)
-    return jnp.where(soft_cap > 0, x, jnp.nan).astype(logits.dtype)
+    cap, usable = jnp.where(applies, soft_cap, 1), applies & ~jnp.isnan(x)
+    # A NaN or an infinity inside the tanh would make the gradients NaN.
+    capped = cap * jnp.tanh(jnp.where(usable, x, 0).clip(-_LARGE, _LARGE) * (1 / cap))
+    return jnp.where(usable, capped, jnp.where(soft_cap > 0, x, jnp.nan)).astype(logits.dtype)
 
 
 def _logits(plan: Plan, hidden: Array, head: Array) -> Array:
@@ -102,7 +104,10 @@ def backward(
         saved = saved._replace(log_mass=jnp.where(counts, saved.log_mass, jnp.nan))
         results = (*saved, *results[SAVED:])
         hidden, finite_head = _live(results, chunk.pop("hidden")), chunk.pop("finite_head", head)
-        logits, uncap = jax.vjp(_capped, _logits(plan, hidden, head), chunk.pop("soft_cap"))
+        soft_cap = chunk.pop("soft_cap")
+        # Without the checkpoint, the cap's derivative would keep float32 copies of the logits.
+        cap = _capped if soft_cap is None else jax.checkpoint(_capped)
+        logits, uncap = jax.vjp(cap, _logits(plan, hidden, head), soft_cap)
         found = score.backward(
             results,
             cotangents,
