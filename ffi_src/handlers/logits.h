@@ -29,4 +29,19 @@ inline Logits LogitsOf(const Call& call, std::string_view name = "logits") {
           PerBeam(vocab_size)};
 }
 
+inline FilterArgs FilterOf(const Call& call) {
+  const auto words = [&](const char* name) { return call.operand(name).rows<const uint32_t>(); };
+  return {LogitsOf(call),
+          {words("temperature"), words("top_p"), words("min_p"), words("top_k"), words("key"),
+           words("counter")}};
+}
+
+// The tokens in result `first` and their log-probabilities in the next, if the call has those.
+inline Ranking RankingOf(const Call& call, size_t first) {
+  if (call.num_results() <= first) return {};
+  const Buffer tokens = call.result(first);
+  return {static_cast<uint32_t>(tokens.core_size()), tokens.rows<int32_t>().data,
+          call.result(first + 1).rows<float>().data};
+}
+
 }  // namespace jaxdecode

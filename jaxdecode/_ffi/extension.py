@@ -20,8 +20,6 @@ _MISSING = (
 module = importlib.import_module(_MODULE) if importlib.util.find_spec(_MODULE) else None
 
 _targets: list[str] = []
-# Kernels whose twins serve on a GPU too, in a build that has no handler for them.
-_PENDING = ("score", "score_backward", "sample_extras")
 
 
 def _release(version: str) -> list[int]:
@@ -108,16 +106,12 @@ def problem() -> str | None:
     return _absence() or _mismatch()
 
 
-def lacks(name: str) -> bool:
-    return name in _PENDING and module is not None and name not in module.handlers
-
-
 def register(name: str) -> str:
     """Registers the handler `name` with XLA, and returns its custom call's target."""
     target = f"jaxdecode_{name}"
     _targets.append(target)
     # A handler built on newer headers than jaxlib's would stop JAX's whole backend from starting.
-    if module is not None and not _mismatch() and not lacks(name):
+    if module is not None and not _mismatch():
         jax.ffi.register_ffi_target(target, module.handlers[name], platform="CUDA")
         jax.ffi.register_ffi_target_as_batch_partitionable(target)
     return target

@@ -187,7 +187,7 @@ class Kernel:
             signature.implementation is None
             and sum(aval.size * aval.dtype.itemsize for aval in ctx.avals_out) >= self._from_bytes
         )
-        if extension.lacks(self._name) or not (wanted and extension.usable(required=required)):
+        if not (wanted and extension.usable(required=required)):
             return self._lower_twin(ctx, *values, signature=signature)
         scratch = signature.result_avals(self._scratch, ctx.avals_in)
         in_place = self._in_place

@@ -14,7 +14,6 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxdecode as jd
-from jaxdecode._ffi import extension
 from support.operations import OPERATIONS, B, V, stack
 
 H100 = """
@@ -34,9 +33,6 @@ gpu_device_info {
 """
 COLLECTIVE = r" (all-gather|all-reduce|all-to-all|reduce-scatter|collective-\w+)(?:-start)?\("
 KERNELS = {name: operation for name, operation in OPERATIONS.items() if operation.kernel}
-KERNELS = {
-    n: x for n, x in KERNELS.items() if not (n.startswith("score") and extension.lacks("score"))
-}
 
 
 def rows():

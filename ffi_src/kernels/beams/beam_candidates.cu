@@ -66,19 +66,18 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm) ListKernel(const Round
   if (!isfinite(score.running) || !isfinite(rate)) return pad_list(0);
 
   float unmasked = -INFINITY;
-  const auto add = [&](Stage stage, const Group& x, float largest, Normaliser& sum) {
-    if (stage != Stage::kAdjusted) return;
-    unmasked = MaxOrNan(unmasked, largest);
-    if (args.normalize) sum.Add(x, largest, kLog2E);
-  };
-  const MaxKey best = pass.Run(add, /*bans=*/false);
+  const MaxKey best = pass.Run({args.normalize, kLog2E, Stage::kAdjusted},
+                               [&](Stage stage, const Group&, float largest) {
+                                 if (stage == Stage::kAdjusted)
+                                   unmasked = MaxOrNan(unmasked, largest);
+                               });
   const auto tops = team::Reduce(shared.team, Both<MaxKey, MaxKey>{best, {HighestKey(unmasked)}});
   unmasked = ValueOf(tops.second.key);
   if (args.normalize ? !isfinite(unmasked) : isnan(unmasked)) return pad_list(0);
 
   if (args.normalize) {
     const Masses masses(unmasked, kLog2E, width);
-    score.normaliser = {unmasked, logf(masses.ToRatio(TotalMass(shared, masses)))};
+    score.normaliser = {unmasked, logf(masses.ToRatio(RowMass(shared, masses)))};
   }
   if (team::Leads() && threadIdx.x == 0) args.normaliser(entry)[beam] = score.normaliser;
   const float top = score(ValueOf(tops.first.key));

@@ -15,6 +15,10 @@
 
 namespace jaxdecode {
 
+JD_INLINE void PrefetchToL2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 // One instruction, good to 2 ulp. Results below 2^-126 are zero.
 JD_INLINE float Exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));

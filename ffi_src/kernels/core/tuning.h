@@ -29,6 +29,8 @@ constexpr int kThreads = 256;  // in a block
 constexpr int kWarps = kThreads / kLanes;
 constexpr int kBlocksPerSm = 2;  // which leaves a thread 128 registers
 constexpr int kMaxTeam = 16;     // blocks
+// Two blocks of this size fit in 164 KB. One step more would take 32 KB from the L1 cache.
+constexpr int kMaxSharedBytes = 81 * 1024;
 
 // selection/scan.cuh and tokens.cuh
 constexpr int kSummaryBatch = 4;  // summaries that a thread loads at once
@@ -65,8 +67,8 @@ constexpr uint32_t CountSlack(uint32_t k) {
   return k / 4 > kDirectSort / 2 ? k / 4 : kDirectSort / 2;
 }
 
-// sampling/sample.cu and draw.cuh. A draw from a whole row first settles the tokens this many nats
-// from the best. Their score prunes the rest.
+// sampling/sample_row.cuh and draw.cuh. A draw from a whole row first settles the tokens this many
+// nats from the best. Their score prunes the rest.
 constexpr float kDrawHead = 5;
 // A row guesses a score instead if it is flat, which is to weigh this many times its best token, or
 // has few tokens for each thread.
@@ -86,6 +88,18 @@ constexpr int kMergedKeysPerBlock = 4096;
 constexpr int kMergedKeysInFlight = 4;  // keys that a thread loads at once
 
 }  // namespace selection
+
+namespace scoring {
+
+// scoring/score.cu
+constexpr int kForwardBlocksPerSm = 3;
+// scoring/score_listed.cu
+constexpr int kListedPerBlock = 4096;
+// scoring/score_backward.cu
+constexpr int kPlainBackwardBlocksPerSm = 4, kBackwardBlocksPerSm = 2;
+constexpr int kWarpTiles = 4;  // that a warp writes, where the rows fill the card
+
+}  // namespace scoring
 
 namespace bitmask {  // sampling/apply_bitmask.cu
 

@@ -8,21 +8,6 @@ namespace {
 
 using namespace selection;
 
-struct NoDraw {
-  JD_INLINE void Restart() {}
-  template <typename... Tokens>
-  JD_INLINE void Offer(const Tokens&...) {}
-};
-
-template <typename T>
-JD_INLINE Key LastKept(SearchStorage& shared, const Settings& settings, const Masses& masses) {
-  NoDraw none;
-  const Kept kept = Filter<T>(shared, settings, masses, none);
-  // The highest complement is the lowest key.
-  const MaxKey complement{~(kept.first < kept.end ? kept.keys[kept.end - 1] : kept.last)};
-  return kept.listed ? ~team::Reduce(shared.team, complement).key : kept.last;
-}
-
 template <typename T>
 __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     FilterLogitsKernel(const FilterLogitsArgs args) {
@@ -34,11 +19,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   const Settings settings(numbers, args.filter.logits.width);
 
   const float rate = RateOf(settings.temperature);
-  const bool summed = settings.NeedsTotal();
-  const auto add = [&](Stage stage, const Group& x, float largest, Normaliser& sum) {
-    if (stage == Stage::kMasked && summed) sum.Add(x, largest, rate);
-  };
-  const MaxKey best = team::Reduce(shared.team, pass.Run(add, /*bans=*/summed));
+  const MaxKey best = team::Reduce(shared.team, pass.Run({settings.NeedsRowMass(), rate}));
   const float top = ValueOf(best.key);
 
   Key cut = ~Key{0};
@@ -47,9 +28,8 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   if (valid && settings.Greedy(top)) {
     cut = MakeKey(top, BestId<T>(shared.row(), best));
   } else if (valid) {
-    cut = settings.KeepsAll()
-              ? 0
-              : LastKept<T>(shared, settings, Masses(top, rate, shared.row().width));
+    cut = settings.KeepsAll() ? 0
+                              : FindCut<T>(shared, settings, Masses(top, rate, shared.row().width));
     divisor = settings.temperature;
   }
 

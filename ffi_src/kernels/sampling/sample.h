@@ -18,7 +18,15 @@ struct SampleArgs {
   bool* valid;
 };
 
+// The extras are of the raw logits: the first two over the temperature, and the ranking without.
+struct SampleExtrasArgs : SampleArgs {
+  float* tempered_logprob;
+  float* entropy;
+  Ranking ranking;
+};
+
 cudaError_t LaunchFilterLogits(const FilterLogitsArgs& args, int64_t rows, cudaStream_t stream);
 cudaError_t LaunchSample(const SampleArgs& args, int64_t rows, cudaStream_t stream);
+cudaError_t LaunchSampleExtras(const SampleExtrasArgs& args, int64_t rows, cudaStream_t stream);
 
 }  // namespace jaxdecode

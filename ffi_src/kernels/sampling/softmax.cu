@@ -22,10 +22,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm) SoftmaxKernel(const So
   const float temperature = *args.temperature[index], rate = RateOf(temperature);
   const bool finished = args.finished.value_or(index, false);
 
-  const MaxKey best = team::Reduce(
-      shared.team, pass.Run([&](Stage stage, const Group& x, float largest, Normaliser& sum) {
-        if (stage == Stage::kMasked) sum.Add(x, largest, rate);
-      }));
+  const MaxKey best = team::Reduce(shared.team, pass.Run({true, rate}));
   const float top = ValueOf(best.key);
   const bool valid = IsValid(top, temperature);
 
@@ -41,7 +38,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm) SoftmaxKernel(const So
   }
 
   const Masses masses(top, rate, width);
-  const float total = masses.ToRatio(TotalMass(shared, masses));
+  const float total = masses.ToRatio(RowMass(shared, masses));
   const float inverse = 1 / total, log_total = logf(total), nats = rate / kLog2E;
   WriteRow<T>(shared.scan.view, args.out[index], width, [&](uint32_t, float value) {
     if (!args.log) return masses.Ratio(value) * inverse;

@@ -13,8 +13,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm) TopKKernel(const TopKA
   auto& shared = DynamicShared<SearchStorage>();
   const uint32_t index = team::Index();
   const RowView view = ViewOf<T>(args.x, index);
-  const MaxKey best = team::Reduce(
-      shared.team, Scan<T>(shared, view).Run([](Stage, const Group&, float, Normaliser&) {}));
+  const MaxKey best = team::Reduce(shared.team, Scan<T>(shared, view).Run());
 
   const T* x = static_cast<const T*>(view.logits);
   const Range all{LowestKey(-INFINITY), HighestKey(ValueOf(best.key))};

@@ -2,8 +2,8 @@
 //
 // A small k needs one list of the best tokens, in which top-p and min-p are settled too. Otherwise
 // the cuts are searched for one after the other, by count and then by mass. The nucleus is what
-// top-p keeps. Of a large one only
-// the tokens near the cut are listed, and the rest go to the draw as they are weighed.
+// top-p keeps. Of a large one only the tokens near the cut are listed, and the rest go to the draw
+// as they are weighed.
 #pragma once
 
 #include "kernels/selection/search.cuh"
@@ -20,7 +20,8 @@ struct Kept {
   Weight ahead = 0;  // the mass down to `last`. With no list, zero means unknown
   const Key* keys = nullptr;
   uint32_t first = 0, end = 0;
-  Sum own;  // the mass of the thread's own part of the list
+  uint32_t ranked = 0;  // how many of the row's best `keys` is known to start with, kept or not
+  Sum own;              // the mass of the thread's own part of the list
 };
 
 namespace detail {
@@ -98,12 +99,11 @@ JD_INLINE Split SplitNucleus(SearchStorage& shared, Range range, Weight total,
   const Tokens<T> tokens{shared};
   const Weight target = settings.Target(total);
   const float dropped = (1 - settings.top_p) * masses.ToRatio(total);
+  // Inside the loop, parts of the guess would be hoisted, and held in registers for nothing.
+  Range near = settings.NeedsRowMass() ? GuessByMass(shared, masses, dropped) : Range{};
 #pragma unroll 1
-  for (int way = settings.NeedsTotal() ? kGuess : kRough;; ++way) {
-    Range near;
+  for (int way = near.hi ? kGuess : kRough;; ++way) {
     if (way == kGuess) {
-      near = GuessByMass(shared, masses, dropped);
-      if (near.hi == 0) continue;
       near = {max(near.lo, range.lo), max(near.hi, range.lo - 1)};
     } else if (way == kRough) {
       // Tokens lighter than this cannot add up to what top-p drops.
@@ -135,13 +135,21 @@ JD_RARE uint32_t KeptOfTies(SearchStorage& shared, Settings settings, Masses mas
   return min(count, (settings.Target(count * each) - 1) / each + 1);
 }
 
+struct NoDraw {
+  JD_INLINE void Restart() {}
+  template <typename... Tokens>
+  JD_INLINE void Offer(const Tokens&...) {}
+};
+
 }  // namespace detail
 
-// The scan must have summed the row's mass if the settings keep all or need the total. `draw` has
-// Restart and Offer, as Draw does. `may_tie` hints that all tokens are equal.
+// The scan must have summed the row if the settings need its mass. `draw` has Restart and Offer, as
+// Draw does. `may_tie` hints that all tokens are equal. Where the settings keep all, `unfiltered`
+// is the sum of the row's total, which is at least 1 and so exact in fixed point. A caller that
+// settled that case itself compiles to more spills.
 template <typename T, typename Drawer>
 JD_INLINE Kept Filter(SearchStorage& shared, const Settings& settings, const Masses& masses,
-                      Drawer& draw, bool may_tie = false) {
+                      Drawer& draw, bool may_tie = false, const float* unfiltered = nullptr) {
   Range range = AllowedUpTo(masses.top());
   const uint32_t k = settings.top_k;
   Kept kept;
@@ -149,9 +157,9 @@ JD_INLINE Kept Filter(SearchStorage& shared, const Settings& settings, const Mas
   Weight total = 0;
   if (k != 0 && k <= kMaxListed) {
     const auto remember = [&](const Key* best, uint32_t, uint32_t) { kept.keys = best; };
-    count = ForBest(shared, Tokens<T>{shared}, k, range, remember);
+    count = kept.ranked = ForBest(shared, Tokens<T>{shared}, k, range, remember);
   } else {
-    if (settings.KeepsAll()) return {range.lo, false, TotalMass(shared, masses)};
+    if (unfiltered && settings.KeepsAll()) return {range.lo, false, masses.FromRatio(*unfiltered)};
     if (const uint32_t ties = may_tie ? detail::KeptOfTies<T>(shared, settings, masses) : 0) {
       return {MakeKey(masses.top(), ties - 1), false, ties * masses(masses.top())};
     }
@@ -159,7 +167,7 @@ JD_INLINE Kept Filter(SearchStorage& shared, const Settings& settings, const Mas
       const auto cut = detail::CutByCount<T>(shared, k, masses, settings.top_p < 1);
       range.lo = cut.first.key, total = cut.second.weight;
     } else if (settings.top_p < 1) {
-      total = TotalMass(shared, masses);
+      total = RowMass(shared, masses);
     }
     range.lo = max(range.lo, settings.MinPFloor(masses.top()));
     if (settings.top_p >= 1) return {range.lo};
@@ -171,6 +179,16 @@ JD_INLINE Kept Filter(SearchStorage& shared, const Settings& settings, const Mas
   kept.listed = true;
   if (team::Leads()) detail::KeepListed(shared, kept, count, total, settings, masses);
   return kept;
+}
+
+// Filter, for a kernel that wants only the last kept key.
+template <typename T>
+JD_INLINE Key FindCut(SearchStorage& shared, const Settings& settings, const Masses& masses) {
+  detail::NoDraw none;
+  const Kept kept = Filter<T>(shared, settings, masses, none);
+  // The highest complement is the lowest key.
+  const MaxKey complement{~(kept.first < kept.end ? kept.keys[kept.end - 1] : kept.last)};
+  return kept.listed ? ~team::Reduce(shared.team, complement).key : kept.last;
 }
 
 }  // namespace jaxdecode::selection

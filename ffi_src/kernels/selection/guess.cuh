@@ -13,7 +13,7 @@ constexpr uint32_t kLaneCounts = 4, kCounts = kLaneCounts * kLanes;
 
 JD_INLINE uint32_t* EmptyCounts(SearchStorage& shared) {
   uint32_t* counts = reinterpret_cast<uint32_t*>(shared.counts);
-  if (threadIdx.x < kCounts) counts[threadIdx.x] = 0;
+  if (const uint32_t i = Thread(); i < kCounts) counts[i] = 0;
   __syncthreads();
   return counts;
 }

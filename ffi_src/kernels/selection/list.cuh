@@ -1,5 +1,4 @@
-// A list is up to kListCapacity keys that a team's threads find, brought together in its first
-// block.
+// A list is up to kListCapacity keys that a team's threads find, gathered in its first block.
 //
 // Each block collects its own, in any order. The blocks then exchange their counts, which tells
 // each where its part belongs, and send their parts there.
@@ -75,7 +74,7 @@ class List {
   JD_INLINE Part PartOf(uint32_t count) const {
     const uint32_t offset = __reduce_add_sync(kAllLanes, Lane() < cluster::Rank() ? count : 0);
     const uint32_t total = __reduce_add_sync(kAllLanes, count);
-    if (total <= kListCapacity) storage_.gathered[total + Lane()] = 0;
+    if (total <= kListCapacity) storage_.gathered[total + Thread()] = 0;
     return {total, static_cast<uint16_t>(storage_.count), static_cast<uint16_t>(offset)};
   }
 

@@ -22,6 +22,8 @@ struct Logits {
 
   // For operands that hold a part for each beam: how far apart the parts are, or 0 if shared.
   int32_t bias_per_beam, bitmask_per_beam, vocab_size_per_beam;
+
+  bool adjusted() const { return static_cast<bool>(bias); }  // as Adjustment::active
 };
 
 // What a row is given besides its logits: three floats, an int32, and two pairs of words. The
@@ -31,6 +33,13 @@ enum Number { kTemperature, kTopP, kMinP, kTopK, kKey, kCounter, kNumbers };
 struct FilterArgs {
   Logits logits;
   Rows<const uint32_t> numbers[kNumbers];
+};
+
+// Where each row's `size` best tokens go, best first, with their log-probabilities.
+struct Ranking {
+  uint32_t size = 0;
+  int32_t* tokens = nullptr;
+  float* logprobs = nullptr;
 };
 
 }  // namespace jaxdecode

@@ -42,6 +42,27 @@ JD_INLINE RowView ViewOf(const Logits& logits, uint32_t row, int64_t beam = 0) {
   return view;
 }
 
+// The same row at its raw stage.
+JD_INLINE RowView RawView(RowView view) {
+  view.adjustment = {}, view.mask = nullptr;
+  return view;
+}
+
+// For Reader::Hits: sets the sign bit for a value outside those of two keys. A NaN is inside.
+class Outside {
+ public:
+  JD_INLINE Outside(Key lo, Key hi) {
+    minus_lo_ = __fadd_rn(0.0f, -ValueOf(lo)), hi_ = ValueOf(hi);
+  }
+
+  JD_INLINE uint32_t operator()(float x) const {
+    return __float_as_uint(__fadd_rn(x, minus_lo_)) | __float_as_uint(__fadd_rn(hi_, -x));
+  }
+
+ private:
+  float minus_lo_, hi_;
+};
+
 template <typename T>
 class Reader {
  public:
@@ -72,6 +93,13 @@ class Reader {
     return Adjusted({id}, value), value[0];
   }
 
+  // The value of any id: -inf if it is banned or outside the row.
+  JD_INLINE float Value(uint32_t id) const {
+    if (id >= width_) return -INFINITY;
+    const float value = Adjusted(id);
+    return !has_mask() || WordAt(id / 32) >> id % 32 & 1 ? value : -INFINITY;
+  }
+
   // A tile whose loads are in flight.
   struct Fetched {
     Packed<T, kVectorRun> packed{};
@@ -97,6 +125,7 @@ class Reader {
     return Largest(x);
   }
 
+  // The raw logits of the lane's group, with -inf beyond the row.
   template <int kRun>
   JD_INLINE void Load(uint32_t tile, Group& x) const {
     ReadEach<kRun>(logits_, width_, tile, -INFINITY, [&](int i, float v) { x[i] = v; });
@@ -105,6 +134,19 @@ class Reader {
   template <int kRun = kVectorRun>
   JD_INLINE void Adjust(uint32_t tile, Group& x) const {
     adjustment_.Apply<T>(AtGroup<kRun>{tile, width_}, x);
+  }
+
+  // The lane's group before its mask: in vectors if `kPlain`, and else in runs of one token.
+  template <bool kPlain>
+  JD_INLINE void LoadAdjusted(uint32_t tile, Group& x) const {
+    if constexpr (kPlain) {
+      Packed<T, kVectorRun> packed;
+      packed.template TryLoad<true>(logits_, width_, tile);
+#pragma unroll
+      for (int i = 0; i < kGroup; ++i) x[i] = packed[i];
+    } else {
+      Load<1>(tile, x), Adjust<1>(tile, x);
+    }
   }
 
   // A group's hits: a bit for each of its tokens that is allowed, and whose value `misses` does not
@@ -152,6 +194,13 @@ class Reader {
       }
     }
     return allowed & ~bits;
+  }
+
+  // A warp's: the lowest id in a tile that has the value of `key`, or ~0.
+  JD_INLINE uint32_t FirstWithValueOf(Key key, uint32_t tile) const {
+    const uint32_t hits = Hits(tile, Lane(), Outside(key, key));
+    const uint32_t first = TokenId<kVectorRun>(tile, __ffs(hits) - 1);
+    return __reduce_min_sync(kAllLanes, hits ? first : ~0u);
   }
 
   // Each lane of a warp loads one word of the tile's bitmask, for Ban to share out.

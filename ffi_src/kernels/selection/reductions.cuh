@@ -11,12 +11,25 @@
 namespace jaxdecode::selection {
 
 constexpr unsigned kAllLanes = ~0u;
-constexpr float kLog2E = 1.4426950408889634f;
 
 // A count of tokens or a mass (see tempering.cuh). Integer sums come out the same in any order.
 using Weight = unsigned long long;
 
-JD_INLINE int Lane() { return threadIdx.x % kLanes; }
+// The default for a callback that may be left out.
+struct Nothing {
+  template <typename... Args>
+  JD_INLINE void operator()(const Args&...) const {}
+};
+
+// threadIdx.x, hidden from the optimiser. It would otherwise compute every address that depends on
+// it once, early, and spill those around the searches, which costs more than computing them again.
+JD_INLINE uint32_t Thread() {
+  uint32_t thread = threadIdx.x;
+  asm volatile("" : "+r"(thread));
+  return thread;
+}
+
+JD_INLINE int Lane() { return Thread() % kLanes; }
 // The shuffle tells the compiler that a branch on this never splits a warp.
 JD_INLINE int Warp() { return __shfl_sync(kAllLanes, threadIdx.x / kLanes, 0); }
 
@@ -72,37 +85,6 @@ struct Extent {
   JD_INLINE void Merge(Extent other) { lo = min(lo, other.lo), hi = max(hi, other.hi); }
   JD_INLINE Extent AcrossWarp() const {
     return {__reduce_min_sync(kAllLanes, lo), __reduce_max_sync(kAllLanes, hi)};
-  }
-};
-
-// A softmax's normaliser: the sum of 2^((x - top) * rate) over values x whose maximum is `top`.
-struct Normaliser {
-  float top = -INFINITY;
-  float sum = 0;
-
-  // The sum as it would be against a higher maximum.
-  JD_INLINE float Against(float higher, float rate) const {
-    return sum * Exp2((top - fmaxf(higher, -FLT_MAX)) * rate);
-  }
-
-  JD_INLINE void Add(const float (&x)[kGroup], float largest, float rate) {
-    const float higher = MaxOrNan(top, largest), origin = fmaxf(higher, -FLT_MAX);
-    float parts[4] = {};
-#pragma unroll
-    for (int i = 0; i < kGroup; ++i) parts[i % 4] += Exp2((x[i] - origin) * rate);
-    sum = __fadd_rn(Against(higher, rate), (parts[0] + parts[1]) + (parts[2] + parts[3]));
-    top = higher;
-  }
-
-  // For sums at the rate of the natural exponential.
-  JD_INLINE Normaliser AcrossWarp() const {
-    const float higher = FromOrder(__reduce_max_sync(kAllLanes, Order(top)));
-    float total = Against(higher, kLog2E);
-#pragma unroll
-    for (int offset = 1; offset < kLanes; offset *= 2) {
-      total += __shfl_xor_sync(kAllLanes, total, offset);
-    }
-    return {higher, total};
   }
 };
 

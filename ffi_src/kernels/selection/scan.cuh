@@ -5,8 +5,8 @@
 // the few groups that they point to.
 #pragma once
 
+#include "kernels/selection/normaliser.cuh"
 #include "kernels/selection/stream.cuh"
-#include "kernels/selection/tempering.cuh"
 
 namespace jaxdecode::selection {
 
@@ -46,6 +46,13 @@ JD_INLINE void ForSummaries(const Units& units, const Value (&summaries)[kSummar
   }
 }
 
+// Whether a scan sums the row, at what rate, and at which stage: kAdjusted or kMasked.
+struct Summing {
+  bool on = false;
+  float rate = 0;
+  Stage stage = Stage::kMasked;
+};
+
 // It starts the team and the first loads, so construct it first of all.
 template <typename T>
 class Scan {
@@ -58,28 +65,32 @@ class Scan {
     if (threadIdx.x == 0) storage_.view = view;
   }
 
-  // Calls observe(stage, group, largest, sum) at each stage of each group. What `observe` adds to
-  // `sum` counts toward TotalMass. Returns this thread's best value, keyed by the first tile that
-  // holds it. `bans` is as for Stream. The team's next step must be to Reduce.
-  template <typename Observe>
-  JD_INLINE MaxKey Run(Observe observe, bool bans = true) {
+  // Returns this thread's best value, keyed by the first tile that holds it. The team's next step
+  // must be to Reduce. It calls observe(stage, group, largest) at each stage of each group, though
+  // at kMasked only if it sums there, and finish(slot, sums) before it stores a summary. `Sums` is
+  // Normaliser or Moments.
+  template <typename Sums = Normaliser, typename Observe = Nothing, typename Finish = Nothing>
+  JD_INLINE MaxKey Run(Summing summing = {}, Observe observe = {}, Finish finish = {}) {
     MaxKey best;
     float top = -INFINITY;
-    Normaliser sum;
+    Sums sums;
+    const bool bans = summing.on && summing.stage == Stage::kMasked;
+    team::Join();
     stream_.Run(
         [&](Stage stage, uint32_t tile, const Group& x, float largest) {
-          observe(stage, x, largest, sum);
+          if (summing.on && stage == summing.stage) sums.Add(x, largest, summing.rate);
+          if (stage != Stage::kMasked || bans) observe(stage, x, largest);
           if (stage != Stage::kMasked) return;
           top = MaxOrNan(top, largest);
           best.Merge({MakeKey(largest, tile)});
         },
         [&](int slot) {
+          finish(slot, sums);
           storage_.maxima[SummaryOf(slot)] = top;
-          sums_[SummaryOf(slot)] = {sum.top, sum.sum};
-          top = -INFINITY, sum = {};
+          sums_[SummaryOf(slot)] = {sums.top, sums.sum};
+          top = -INFINITY, sums = {};
         },
         bans);
-    team::Join();
     return best;
   }
 
@@ -92,7 +103,7 @@ class Scan {
 // The row's mass, from the scan's sums. Each group was summed in a fixed order and the rest is
 // integer, so any team gets this result.
 template <typename Storage>
-JD_INLINE Weight TotalMass(Storage& shared, const Masses& masses) {
+JD_INLINE Weight RowMass(Storage& shared, const Masses& masses) {
   Sum total;
   ForSummaries(Units(shared.scan.view), shared.sums, [&](int, float2 sum, bool real) {
     const float ratio = Normaliser{sum.x, sum.y}.Against(masses.top(), masses.rate());
@@ -101,28 +112,10 @@ JD_INLINE Weight TotalMass(Storage& shared, const Masses& masses) {
   return team::Reduce(shared.team, total).weight;
 }
 
-// For Reader::Hits: sets the sign bit for a value outside those of two keys. A NaN is inside.
-class Outside {
- public:
-  JD_INLINE Outside(Key lo, Key hi) {
-    minus_lo_ = __fadd_rn(0.0f, -ValueOf(lo)), hi_ = ValueOf(hi);
-  }
-
-  JD_INLINE uint32_t operator()(float x) const {
-    return __float_as_uint(__fadd_rn(x, minus_lo_)) | __float_as_uint(__fadd_rn(hi_, -x));
-  }
-
- private:
-  float minus_lo_, hi_;
-};
-
 // A warp's: the id of the best token, from the team's merged result of Scan.
 template <typename T>
 JD_INLINE uint32_t BestId(const RowView& view, MaxKey best) {
-  const uint32_t tile = IdOf(best.key);
-  const uint32_t hits = Reader<T>(view).Hits(tile, Lane(), Outside(best.key, best.key));
-  const uint32_t first = TokenId<Reader<T>::kVectorRun>(tile, __ffs(hits) - 1);
-  return __reduce_min_sync(kAllLanes, hits ? first : ~0u);
+  return Reader<T>(view).FirstWithValueOf(best.key, IdOf(best.key));
 }
 
 // Sets out[id] = result(id, value) for all `size` ids. Banned and padding tokens have -inf.
@@ -133,8 +126,7 @@ JD_INLINE void WriteRow(const RowView& view, float* out, uint32_t size, Result r
 #pragma unroll 1
   for (uint32_t tile = team::WarpIndex(); tile * kTile < size; tile += team::Warps()) {
     Group x;
-    reader.template Load<1>(tile, x);
-    reader.template Adjust<1>(tile, x);
+    reader.template LoadAdjusted<false>(tile, x);
     if (reader.has_mask()) reader.template Ban<1>(reader.MaskWord(tile), x);
     const uint32_t first = TokenId<1>(tile, 0);
     const int32_t left = size - first;

@@ -60,15 +60,10 @@ JD_INLINE uint32_t Gather(SearchStorage& shared, Source source, Range range) {
 
 // Calls emit(keys, count, first_rank) in the first block with the best `k` keys in order, in one
 // batch if k <= kMaxListed. `range` must reach the source's best key. Returns how many there were.
+// It is quick if `range` holds few more than that.
 template <typename Source, typename Emit>
-JD_INLINE uint32_t ForBest(SearchStorage& shared, Source source, uint32_t k, Range range,
-                           Emit emit) {
-  if (source.size() > max(k, kDirectSort)) {
-    const Key guess =
-        k <= kMaxGuess ? GuessByCount(shared, source.bounds(), range, k, MostGuessed(k)) : 0;
-    range.lo =
-        guess ? guess : FindByCount(shared, source.bounds(), range, k, CountSlack(k)).range.lo;
-  }
+JD_INLINE uint32_t ListBest(SearchStorage& shared, Source source, uint32_t k, Range range,
+                            Emit emit) {
   uint32_t done = 0;
   Key lo = range.lo;
 #pragma unroll 1
@@ -85,6 +80,19 @@ JD_INLINE uint32_t ForBest(SearchStorage& shared, Source source, uint32_t k, Ran
     if (done == k || lo == range.lo) return done;
     range.hi = lo - 1, lo = range.lo;
   }
+}
+
+// ListBest, for a range of any size: the source's bounds narrow it first.
+template <typename Source, typename Emit>
+JD_INLINE uint32_t ForBest(SearchStorage& shared, Source source, uint32_t k, Range range,
+                           Emit emit) {
+  if (source.size() > max(k, kDirectSort)) {
+    const Key guess =
+        k <= kMaxGuess ? GuessByCount(shared, source.bounds(), range, k, MostGuessed(k)) : 0;
+    range.lo =
+        guess ? guess : FindByCount(shared, source.bounds(), range, k, CountSlack(k)).range.lo;
+  }
+  return ListBest(shared, source, k, range, emit);
 }
 
 }  // namespace jaxdecode::selection

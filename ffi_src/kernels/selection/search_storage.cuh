@@ -12,7 +12,7 @@ namespace jaxdecode::selection {
 struct SearchStorage {
   TeamStorage team;
   ScanStorage scan;
-  uint16_t queued[kSummaries];  // the summaries that a visit rereads, by index
+  alignas(16) uint16_t queued[kSummaries];  // the summaries that a visit rereads, by index
   uint32_t queued_by_warp[kWarps];
   uint4 counts[kLanes];  // a guess's histogram
   union {
@@ -28,6 +28,13 @@ struct SearchStorage {
   };
 
   JD_INLINE const RowView& row() const { return scan.view; }
+  // Room for a `T` that nothing else uses before the first visit.
+  template <typename T>
+  JD_INLINE T& UntilFirstVisit() {
+    static_assert(sizeof(T) <= sizeof queued);
+    return *reinterpret_cast<T*>(queued);
+  }
+
   JD_INLINE List NewList() { return {team, list}; }
   // The first block's: the `count` keys of the list that was last closed, best first.
   JD_INLINE const Key* SortedList(int count) { return SortGathered(list, sort, count); }

@@ -30,8 +30,7 @@ struct Settings {
   uint32_t top_k;  // 0 is off
 
   JD_INLINE Settings(const Numbers& numbers, int32_t width) {
-    temperature = __uint_as_float(numbers[kTemperature].x);
-    if (temperature > kMaxTemperature) temperature = kMaxTemperature;
+    temperature = Capped(__uint_as_float(numbers[kTemperature].x));
     top_p = __uint_as_float(numbers[kTopP].x), min_p = __uint_as_float(numbers[kMinP].x);
     const int32_t k = numbers[kTopK].x;
     top_k = k > 0 && k < width ? k : 0;
@@ -42,8 +41,10 @@ struct Settings {
   }
   JD_INLINE bool Greedy(float top) const { return top_p <= 0 || IsGreedy(top, temperature); }
   JD_INLINE bool KeepsAll() const { return top_k == 0 && top_p >= 1 && min_p <= 0; }
+  // Whether the row is drawn from whole, so that its log-probabilities come from its total.
+  JD_INLINE bool NeedsTotal() const { return KeepsAll() && temperature != 0; }
   // Whether top-p is a share of the whole row's mass.
-  JD_INLINE bool NeedsTotal() const {
+  JD_INLINE bool NeedsRowMass() const {
     return top_k == 0 && top_p > 0 && top_p < 1 && temperature != 0;
   }
 

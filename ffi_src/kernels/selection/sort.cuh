@@ -35,7 +35,8 @@ JD_INLINE int CountAhead(Key key, const Key* keys, int first, int end, int strid
 
 JD_INLINE void RankPairs(const Key* keys, int count, Key* sorted) {
   static_assert(kThreads == 2 * kDirectSort);
-  const int i = threadIdx.x / 2, half = threadIdx.x % 2;
+  const uint32_t thread = Thread();
+  const int i = thread / 2, half = thread % 2;
   const Key key = i < count ? keys[i] : 0;
   int rank = CountAhead(key, keys, half * kSortStep, i < count ? count : 0, 2 * kSortStep);
   rank += __shfl_xor_sync(kAllLanes, rank, 1);
@@ -49,7 +50,7 @@ JD_INLINE void SortLong(ListStorage& list, SortStorage& storage, int count) {
   Key *keys = list.gathered, *spare = list.found;
 
   // One key from each stretch of the list, at an irregular place: the list's order has periods.
-  const uint32_t samples = min(kBuckets - 1, count / kKeysPerSplitter), t = threadIdx.x;
+  const uint32_t samples = min(kBuckets - 1, count / kKeysPerSplitter), t = Thread();
   if (t < samples) {
     spare[t] = keys[t * count / samples + __umulhi(t * t * 0x9e3779b9u, count / samples)];
   } else {

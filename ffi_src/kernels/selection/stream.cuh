@@ -18,6 +18,10 @@ struct Units {
   }
 
   JD_INLINE uint32_t FirstTile(int slot) const { return first + slot * stride; }
+  // The number of a slot's unit in the row.
+  JD_INLINE static uint32_t Index(int slot) {
+    return team::WarpIndex(threadIdx.x / kLanes) + slot * team::Warps();
+  }
 
   template <typename Use>
   JD_INLINE void ForSlots(Use use) const {

@@ -17,6 +17,7 @@
 namespace jaxdecode::selection {
 
 constexpr int kMessageWords = 3;  // the size of the largest value that can be merged
+constexpr int kMaxTotals = 3;     // that one kernel takes: see total.cuh
 
 struct TeamStorage {
   Word from_warps[kWarps][kMessageWords];
@@ -24,49 +25,11 @@ struct TeamStorage {
   Weight warp_sums[kWarps];
   // Used in turn, since a peer may send its next message before this block has read the last.
   Word inboxes[2][kMaxTeam * kLanes];
-  cluster::Mailbox mailboxes[2], delivery;
+  cluster::Mailbox mailboxes[2], delivery, totals[kMaxTotals];
   uint32_t exchanges, deliveries;
 };
 
-namespace team {
-
-// The team's row.
-JD_INLINE uint32_t Index() { return blockIdx.x; }
-JD_INLINE int Size() { return cluster::Size(); }
-JD_INLINE bool Leads() { return cluster::Rank() == 0; }
-JD_INLINE int Warps() { return Size() * kWarps; }
-// Neighbouring warps lie in different blocks, which spreads a row's crowded low ids.
-JD_INLINE int WarpIndex(int warp = Warp()) { return warp * Size() + cluster::Rank(); }
-
-// Announces this block to its peers. Join must follow, and work between the two is free.
-JD_INLINE void Start(TeamStorage& storage) {
-  if (Size() == 1) return;
-  if (threadIdx.x == 0) {
-    storage.exchanges = storage.deliveries = 0;
-    for (auto& box : storage.mailboxes) cluster::Open(&box);
-    cluster::Open(&storage.delivery);
-    cluster::PublishMailboxes();
-  }
-  cluster::Arrive();
-}
-
-JD_INLINE void Join() {
-  if (Size() > 1) cluster::Wait();
-}
-
-namespace detail {
-
-// A warp's: waits until `bytes` have come to `box`, for the `round`-th time.
-JD_INLINE void Await(cluster::Mailbox* box, uint32_t bytes, uint32_t round) {
-  if (Lane() == 0) cluster::Expect(box, bytes);
-  cluster::Receive(box, round % 2);
-}
-
-// A warp's: the counter's value, which it then raises.
-JD_INLINE uint32_t Next(uint32_t* counter) {
-  return __shfl_sync(kAllLanes, Lane() == 0 ? (*counter)++ : 0, 0);
-}
-
+// A value as the words in which it is stored and sent.
 template <typename T>
 struct Words {
   static constexpr int kCount = CeilDiv(sizeof(T), sizeof(Word));
@@ -88,25 +51,64 @@ struct Words {
   }
 };
 
+namespace team {
+
+// The team's row.
+JD_INLINE uint32_t Index() { return blockIdx.x; }
+JD_INLINE int Size() { return cluster::Size(); }
+JD_INLINE bool Leads() { return cluster::Rank() == 0; }
+JD_INLINE int Warps() { return Size() * kWarps; }
+// Neighbouring warps lie in different blocks, which spreads a row's crowded low ids.
+JD_INLINE int WarpIndex(int warp = Warp()) { return warp * Size() + cluster::Rank(); }
+
+// Announces this block to its peers. Join must come before any send. Work until then is free.
+JD_INLINE void Start(TeamStorage& storage) {
+  if (Size() == 1) return;
+  if (threadIdx.x == 0) {
+    storage.exchanges = storage.deliveries = 0;
+    for (auto& box : storage.mailboxes) cluster::Open(&box);
+    cluster::Open(&storage.delivery);
+    for (auto& box : storage.totals) cluster::Open(&box);
+    cluster::PublishMailboxes();
+  }
+  cluster::Arrive();
+}
+
+JD_INLINE void Join() {
+  if (Size() > 1) cluster::Wait();
+}
+
+// A warp's: waits until `bytes` have come to `box`, for the `round`-th time.
+JD_INLINE void Await(cluster::Mailbox* box, uint32_t bytes, uint32_t round) {
+  if (Lane() == 0) cluster::Expect(box, bytes);
+  cluster::Receive(box, round % 2);
+}
+
+namespace detail {
+
+// A warp's: the counter's value, which it then raises.
+JD_INLINE uint32_t Next(uint32_t* counter) {
+  return __shfl_sync(kAllLanes, Lane() == 0 ? (*counter)++ : 0, 0);
+}
+
 }  // namespace detail
 
 // The first warp's: sends `value` to every block. Lane r gets block r's, and the other lanes T{}.
 template <typename T>
 JD_INLINE T Exchange(TeamStorage& storage, T value) {
   if (Size() == 1) return Lane() == 0 ? value : T{};
-  using Words = detail::Words<T>;
   const uint32_t exchange = detail::Next(&storage.exchanges), turn = exchange % 2;
   Word* inbox = storage.inboxes[turn];
   if (Lane() < Size()) {
-    Words message;
-    Words::Store(value, message.words);
-    for (int i = 0; i < Words::kCount; ++i) {
+    Words<T> message;
+    Words<T>::Store(value, message.words);
+    for (int i = 0; i < Words<T>::kCount; ++i) {
       Word* slot = inbox + cluster::Rank() * kMessageWords + i;
       cluster::Send(message.words[i], slot, &storage.mailboxes[turn], Lane());
     }
   }
-  detail::Await(&storage.mailboxes[turn], Size() * sizeof(Words), exchange / 2);
-  return Lane() < Size() ? Words::Load(inbox + Lane() * kMessageWords) : T{};
+  Await(&storage.mailboxes[turn], Size() * sizeof(Words<T>), exchange / 2);
+  return Lane() < Size() ? Words<T>::Load(inbox + Lane() * kMessageWords) : T{};
 }
 
 // The first warp's: each lane's word, summed over the same lane of every block.
@@ -118,7 +120,7 @@ JD_INLINE Word SumByLane(TeamStorage& storage, Word word) {
   for (int rank = 0; rank < Size(); ++rank) {
     cluster::Send(word, inbox + cluster::Rank() * kLanes, &storage.mailboxes[turn], rank);
   }
-  detail::Await(&storage.mailboxes[turn], Size() * kLanes * sizeof(Word), exchange / 2);
+  Await(&storage.mailboxes[turn], Size() * kLanes * sizeof(Word), exchange / 2);
   Word sum = 0;
 #pragma unroll 4
   for (int rank = 0; rank < Size(); ++rank) sum += inbox[rank * kLanes];
@@ -134,42 +136,48 @@ JD_INLINE void Deliver(TeamStorage& storage, const Word* from, uint32_t count, W
   }
   if (!Leads()) return;
   if (Warp() == 0) {
-    detail::Await(&storage.delivery, total * sizeof(Word), detail::Next(&storage.deliveries));
+    Await(&storage.delivery, total * sizeof(Word), detail::Next(&storage.deliveries));
   }
   __syncthreads();
 }
 
 // A block's: once all threads have come, the first warp calls `work` and all get its result.
-template <typename Work>
-JD_INLINE auto ByFirstWarp(TeamStorage& storage, Work work) {
-  using Words = detail::Words<decltype(work())>;
+// Meanwhile each other warp calls aside(its number, from 1).
+template <typename Work, typename Aside = Nothing>
+JD_INLINE auto ByFirstWarp(TeamStorage& storage, Work work, Aside aside = {}) {
+  using Result = Words<decltype(work())>;
   Word* slot = storage.result;
   __syncthreads();
-  if (Warp() == 0) {
+  if (const int warp = Warp(); warp != 0) {
+    aside(warp);
+  } else {
     const auto result = work();
-    if (Lane() == 0) Words::Store(result, slot);
+    if (Lane() == 0) Result::Store(result, slot);
   }
   __syncthreads();
-  return Words::Load(slot);
+  return Result::Load(slot);
 }
 
 // A block's: ByFirstWarp, where `work` takes the merge of every thread's value.
-template <typename T, typename Work>
-JD_INLINE auto WithMerged(TeamStorage& storage, T value, Work work) {
+template <typename T, typename Work, typename Aside = Nothing>
+JD_INLINE auto WithMerged(TeamStorage& storage, T value, Work work, Aside aside = {}) {
   auto& slots = storage.from_warps;
+  const uint32_t thread = Thread();
   value = value.AcrossWarp();
-  if (Lane() == 0) detail::Words<T>::Store(value, slots[threadIdx.x / kLanes]);
-  return ByFirstWarp(storage, [&] {
-    return work((Lane() < kWarps ? detail::Words<T>::Load(slots[Lane()]) : T{}).AcrossWarp());
-  });
+  if (Lane() == 0) Words<T>::Store(value, slots[thread / kLanes]);
+  const auto merge = [&] {
+    return work((Lane() < kWarps ? Words<T>::Load(slots[thread]) : T{}).AcrossWarp());
+  };
+  return ByFirstWarp(storage, merge, aside);
 }
 
 // Merges every thread's value. A block that is `alone` merges only its own threads'.
-template <typename T>
-JD_INLINE T Reduce(TeamStorage& storage, T value, bool alone = false) {
-  return WithMerged(storage, value, [&](T merged) {
+template <typename T, typename Aside = Nothing>
+JD_INLINE T Reduce(TeamStorage& storage, T value, bool alone = false, Aside aside = {}) {
+  const auto exchange = [&](T merged) {
     return alone || Size() == 1 ? merged : Exchange(storage, merged).AcrossWarp();
-  });
+  };
+  return WithMerged(storage, value, exchange, aside);
 }
 
 // A block's: the sum over the threads before this one, and over all.

@@ -10,8 +10,14 @@
 
 namespace jaxdecode::selection {
 
+constexpr float kLog2E = 1.4426950408889634f, kLn2 = 0.6931471805599453f;
+
 // Any higher temperature counts as this one, so that a rate never rounds to zero.
 constexpr float kMaxTemperature = 1e30f;
+
+JD_INLINE float Capped(float temperature) {
+  return temperature > kMaxTemperature ? kMaxTemperature : temperature;  // a NaN stays
+}
 
 JD_INLINE float RateOf(float temperature) {
   return kLog2E / fminf(fmaxf(temperature, FLT_MIN), kMaxTemperature);
@@ -22,6 +28,15 @@ JD_INLINE bool IsValid(float top, float temperature) { return top > -INFINITY &&
 
 JD_INLINE bool IsGreedy(float top, float temperature) {
   return temperature < FLT_MIN || isinf(top) || isinf(top / temperature);
+}
+
+// The log2 of a ratio, kept finite: a ratio of zero times its logarithm is then zero, and not NaN.
+JD_INLINE float Floored(float log2_ratio) { return fmaxf(log2_ratio, -200.0f); }
+
+// Every log-probability of a token comes from here, so that all kernels agree to the bit.
+// `log_mass` is the log of the sum of the kept tokens' ratios.
+JD_INLINE float LogprobOf(float value, float top, float temperature, float log_mass) {
+  return __fadd_rn((value - top) / temperature - log_mass, 0.0f);  // never -0.0
 }
 
 // Turns values into masses. The best token's is 2^40, or less where the row's sum could overflow.

@@ -2,12 +2,10 @@
 //
 // - A tile is 1024 consecutive tokens, which a warp loads at once.
 // - A group is one lane's 32 tokens of a tile, and an element is a place in a group, from 0 to 31.
-// - A run is the tokens of a group that are neighbours in the row: `kRun` of them, usually 16
-// bytes.
-//   The lanes' runs alternate, so that a warp's loads coalesce.
-// - A unit is one tile, or in a row of more than kMaxUnits tiles as many consecutive ones as it
-// takes.
-//   What is remembered of a row is remembered by unit, which bounds it at any vocabulary size.
+// - A run is the tokens of a group that are neighbours in the row: `kRun` of them, usually 16 bytes
+//   in all. The lanes' runs alternate, so that a warp's loads coalesce.
+// - A unit is one tile, or several in a row that would otherwise have over kMaxUnits units. What is
+//   remembered of a row is remembered by unit, which bounds it at any vocabulary size.
 //
 // None of these depends on the row's address or on the launch, so neither does a sum over them. No
 // load touches a byte outside the row.

@@ -1,8 +1,7 @@
 // A scanned row's tokens, as a source for the searches.
 //
 // A source is a set of keys, spread over a team's blocks. It has:
-// - Visit(range, visit): a visit, in which some thread calls visit(key, value) for each key in
-// range;
+// - Visit(range, visit): a visit, in which some thread calls visit(key, value) for each in range;
 // - size() and last_id(): at most how many keys it has, and their highest id;
 // - bounds(): a cheaper source, each of whose keys stands for a key of its own that is no lower.
 //
@@ -32,8 +31,7 @@ struct Unchanged {
   JD_INLINE float operator()(float value) const { return value; }
 };
 
-// The bounds of Tokens: a key for each summary. One that lies beyond the row has the lowest there
-// is.
+// The bounds of Tokens: a key for each summary. One beyond the row has the lowest there is.
 template <typename Score>
 struct Summaries {
   SearchStorage& shared;
@@ -145,12 +143,13 @@ struct Tokens {
     });
     slots &= ~skipped;
     const uint32_t own = __reduce_add_sync(kAllLanes, __popc(slots));
-    if (Lane() == 0) shared.queued_by_warp[threadIdx.x / kLanes] = own;
+    const uint32_t thread = Thread();
+    if (Lane() == 0) shared.queued_by_warp[thread / kLanes] = own;
     uint32_t any = __reduce_or_sync(kAllLanes, slots);
     __syncthreads();
 
     // Neighbours in a tile stay neighbours, so a dense row's loads coalesce.
-    const uint32_t theirs = Lane() < kWarps ? shared.queued_by_warp[Lane()] : 0;
+    const uint32_t theirs = Lane() < kWarps ? shared.queued_by_warp[thread % kLanes] : 0;
     uint32_t place = __reduce_add_sync(kAllLanes, Lane() < Warp() ? theirs : 0);
     const uint32_t queued = __reduce_add_sync(kAllLanes, theirs);
 #pragma unroll 1

@@ -101,7 +101,6 @@ def test_with_jit_disabled(implementation):
 def test_on_cuda_a_gradient_is_two_kernels_and_no_more_work_on_the_logits(name, monkeypatch):
     """Only `score_hidden` owns its logits, and so may overwrite them."""
     monkeypatch.setattr(extension, "usable", lambda required: True)
-    monkeypatch.setattr(extension, "lacks", lambda name: False)
     traced = jax.jit(gradient(functools.partial(ours, name, "cuda"))).trace(HIDDEN, HEAD)
     text = traced.lower(lowering_platforms=("cuda",)).as_text()
     assert text.count("@jaxdecode_score(") == text.count("@jaxdecode_score_backward(") == 1
