@@ -43,6 +43,17 @@ def with_entries(constraint: _C, slots: Array, other: object) -> _C:
     return constraint
 
 
+def require_entries(constraint: PyTree, batch_size: int) -> None:
+    """Raises for a list of one that serves a larger batch: a change to it would reach every row."""
+    if has_entries(constraint):
+        _turn_off.eval_shape(constraint, np.zeros(batch_size, np.int32))
+
+
+@jax.jit
+def _turn_off(constraint: _C, slots: Array) -> _C:
+    return with_entries(constraint, slots, None)
+
+
 def require_same(name: str, shared: PyTree, given: PyTree) -> None:
     """Raises if `given` would change a part that all entries share. Traced values are not read."""
     (ours, structure), (theirs, given_structure) = map(jax.tree.flatten, (shared, given))
@@ -76,10 +87,8 @@ def fit_entries(
             f"{name} needs room for shape {new.shape[1:]} in an entry, and has {room}. "
             "Build the sampler with an entry at least that large"
         )
-    if len(table) == 1 and len(new) > 1:
-        raise ValueError(f"{name} has one entry. Build the sampler with one for each slot")
     new = pad_to(new, (len(new), *room), blank)
-    return new if len(table) == 1 or len(new) == count else new.repeat(count, 0)
+    return new if len(new) == count else new.repeat(count, 0)
 
 
 def put_entries(
@@ -90,7 +99,8 @@ def put_entries(
     Each is padded with `blank`, and None is all blank. A slot out of range is skipped.
     """
     new = fit_entries(name, table, len(slots), new, blank)
-    if len(table) == 1:
-        # A list of one serves a batch of any size, so every slot reads this entry.
-        slots = jnp.minimum(slots, 0)
+    if len(table) == 1 and len(slots) > 1:
+        raise ValueError(
+            f"{name} has one entry, which serves every slot. Build the sampler with one for each"
+        )
     return jnp.asarray(table).at[slots].set(new, mode="drop", wrap_negative_indices=False)

@@ -142,6 +142,15 @@ def test_requests_of_any_form_compile_nothing():
     assert state.prompt[:, -2:].tolist() == [[-1, 3], [-1, -1], [1, 2]]
 
 
+def test_a_list_of_one_is_an_entry_only_in_a_batch_of_one():
+    sampler = jd.Sampler(max_new_tokens=3, temperature=[1], constraint=NoRepeatNgram([2]))
+    with pytest.raises(ValueError, match=r"NoRepeatNgram.* serves every slot"):
+        sampler.admit(sampler.init(2, V, key=KEY), [0], key=KEY)
+    alone = sampler.init(1, V, key=KEY)
+    assert sampler.admit(alone, [0], key=KEY, temperature=2)[0].temperature.tolist() == [2]
+    assert sampler.admit(alone, [1], key=KEY, temperature=2)[0].temperature.tolist() == [1]
+
+
 def test_emptying_a_slot_needs_no_key():
     sampler = jd.Sampler(max_new_tokens=3, max_lengths=[None, None])
     state = sampler.init(2, V, key=KEY)

@@ -20,7 +20,7 @@ from jaxdecode._decoding.rows import put_rows
 from jaxdecode._decoding.sampling.settings import Settings
 from jaxdecode._decoding.sampling.state import SamplerState, reset, start
 from jaxdecode._ops.sampling.bias import TokenBias, dense
-from jaxdecode.constraints._entries import fit_entries, put_entries, with_entries
+from jaxdecode.constraints._entries import fit_entries, require_entries, with_entries
 
 # These describe the model, so a request that leaves one out keeps the entry's.
 _STAYING = ("eos_id", "pad_id", "vocab_size")
@@ -57,6 +57,7 @@ def admit(
         for name, new in given.items()
     }
     if settings.constraint is not None:
+        require_entries(settings.constraint, batch_size)
         changed["constraint"] = with_entries(
             settings.constraint, entries, options.get("constraint")
         )
@@ -125,7 +126,7 @@ def _with_entries(
 def _put(
     table: Array, entries: Array, new: Array | None, *, name: str, blank: float
 ) -> list[Array]:
-    return [put_entries(name, table, entries, new, blank)]
+    return [put_rows(table, entries, fit_entries(name, table, len(entries), new, blank))]
 
 
 def _keys(state: SamplerState, key: Keys | None, count: int) -> Array | None:
