@@ -82,7 +82,7 @@ class Layout:
                 )
 
     def _on_leaves(
-        self, function: Callable[..., list[Array]], tree: PyTree, **arguments: object
+        self, function: Callable[..., PyTree], tree: PyTree, **arguments: object
     ) -> PyTree:
         if self.axes is None:
             return tree
