@@ -1,4 +1,4 @@
-"""Small real models to decode with: Llama and GPT-NeoX, from Hugging Face checkpoints.
+"""Small real models to decode with: Llama, Qwen and GPT-NeoX, from Hugging Face checkpoints.
 
 `python -m jaxdecode.demo` is their command line. Loading a checkpoint needs the `demo` extra.
 """

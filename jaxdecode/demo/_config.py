@@ -13,21 +13,28 @@ _SIZES = (
     *("num_attention_heads", "num_key_value_heads", "head_dim", "max_position_embeddings"),
     "sliding_window",
 )
-_SWITCHES = ("attention_bias", "mlp_bias", "tie_word_embeddings", "use_parallel_residual")
+_SWITCHES = (
+    *("attention_bias", "mlp_bias", "tie_word_embeddings", "use_parallel_residual"),
+    "use_sliding_window",
+)
 _NUMBERS = (
     *("rms_norm_eps", "layer_norm_eps", "rope_theta", "partial_rotary_factor", "factor"),
     *("low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
     *("rotary_emb_base", "rotary_pct"),
 )
+_LLAMA = {
+    "hidden_act": "silu",
+    "attention_bias": False,
+    "rms_norm_eps": 1e-6,
+    "rope_theta": 10000,
+    "partial_rotary_factor": 1,
+}
+_QWEN = _LLAMA | {"max_position_embeddings": 32768, "use_sliding_window": False}
 # Each architecture's activation, and what Transformers assumes where the file is silent.
 _DEFAULTS: dict[str, dict[str, Any]] = {
-    "llama": {
-        "hidden_act": "silu",
-        "attention_bias": False,
-        "rms_norm_eps": 1e-6,
-        "rope_theta": 10000,
-        "partial_rotary_factor": 1,
-    },
+    "llama": _LLAMA,
+    "qwen2": _QWEN | {"attention_bias": True},
+    "qwen3": _QWEN | {"head_dim": 128},
     "gpt_neox": {
         "hidden_act": "gelu",
         "attention_bias": True,
@@ -36,9 +43,12 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
         "rotary_pct": 0.25,
     },
 }
-# The other architecture's keys, which Transformers passes over.
+_NEOX_KEYS = {"use_parallel_residual", "rotary_emb_base", "rotary_pct"}
+# Other architectures' keys, which Transformers passes over.
 _FOREIGN = {
-    "llama": {"use_parallel_residual", "rotary_emb_base", "rotary_pct"},
+    "llama": _NEOX_KEYS,
+    "qwen2": _NEOX_KEYS | {"mlp_bias", "attention_bias"},
+    "qwen3": _NEOX_KEYS | {"mlp_bias"},
     "gpt_neox": {"num_key_value_heads", "mlp_bias", "rope_theta", "partial_rotary_factor"},
 }
 
@@ -58,6 +68,8 @@ class Config:
     max_positions: int
     norm_eps: float
     attention_bias: bool
+    attention_out_bias: bool
+    normed_heads: bool
     mlp_bias: bool
     tied_embeddings: bool
     parallel_residual: bool
@@ -76,10 +88,15 @@ def parse_config(given: Mapping[str, Any]) -> Config:
     """Refuses what the models here do not implement, rather than computing something else."""
     model_type = given.get("model_type")
     if not isinstance(model_type, str) or model_type not in _DEFAULTS:
-        raise ValueError(f"model_type must be {' or '.join(_DEFAULTS)}, got {model_type!r}")
+        raise ValueError(f"model_type must be one of {', '.join(_DEFAULTS)}, got {model_type!r}")
     defaults = _DEFAULTS[model_type]
     config: dict[str, Any] = {"max_position_embeddings": 2048} | defaults
     config |= {k: v for k, v in given.items() if v is not None and k not in _FOREIGN[model_type]}
+    if "use_sliding_window" in defaults:
+        # Qwen's files name a window even where it is switched off.
+        config.pop("sliding_window", None)
+        if config["use_sliding_window"] and (window := given.get("sliding_window", 4096)):
+            config["sliding_window"] = window
     _check_values(config)
     if config["hidden_act"] != defaults["hidden_act"]:
         raise ValueError(
@@ -110,8 +127,10 @@ def parse_config(given: Mapping[str, Any]) -> Config:
             num_kv_heads=kv_heads,
             head_size=head_size,
             max_positions=positions,
-            norm_eps=config["rms_norm_eps" if model_type == "llama" else "layer_norm_eps"],
+            norm_eps=config["layer_norm_eps" if model_type == "gpt_neox" else "rms_norm_eps"],
             attention_bias=config["attention_bias"],
+            attention_out_bias=config["attention_bias"] and model_type != "qwen2",
+            normed_heads=model_type == "qwen3",
             mlp_bias=config.get("mlp_bias", model_type == "gpt_neox"),
             tied_embeddings=config.get("tie_word_embeddings", False),
             parallel_residual=config.get("use_parallel_residual", model_type == "gpt_neox"),
@@ -137,7 +156,7 @@ def _rope_parameters(config: Mapping[str, Any]) -> dict[str, Any]:
     given = config.get(name, {})
     if not isinstance(given, Mapping) or any(isinstance(x, Mapping) for x in given.values()):
         raise ValueError(f"{name} must be one object for all layers, got {given!r}")
-    llama = config["model_type"] == "llama"
+    llama = config["model_type"] != "gpt_neox"  # Qwen rotates as Llama does.
     rope = {
         "rope_type": given.get("type", "default"),
         "rope_theta": config["rope_theta" if llama else "rotary_emb_base"],
@@ -154,7 +173,7 @@ def _rope_parameters(config: Mapping[str, Any]) -> dict[str, Any]:
     if (part := rope["partial_rotary_factor"]) > 1 or (llama and part < 1):
         raise ValueError(
             "partial_rotary_factor (or rotary_pct) must be at most 1, and just 1 in a llama with "
-            f"rope scaling, got {part}"
+            f"rope scaling, as in a qwen, got {part}"
         )
     return rope
 

@@ -1,4 +1,4 @@
-"""What both architectures are made of: linear layers, and rotary attention over a KV cache."""
+"""What the architectures are made of: linear layers, and rotary attention over a KV cache."""
 
 import dataclasses
 from collections.abc import Callable

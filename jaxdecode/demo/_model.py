@@ -18,7 +18,7 @@ from jaxdecode.demo._config import Config, parse_config
 from jaxdecode.demo._families import gpt_neox, llama
 from jaxdecode.demo._layers import Attention, KeysValues, Reader, Weights, linear, read_affine
 
-_ARCHITECTURES = {"llama": llama, "gpt_neox": gpt_neox}
+_ARCHITECTURES = {"llama": llama, "qwen2": llama, "qwen3": llama, "gpt_neox": gpt_neox}
 
 
 @jax.tree_util.register_dataclass
@@ -46,7 +46,7 @@ class Cache:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Model:
-    """A Llama or GPT-NeoX model. It is a pytree: pass it to a jitted function as an argument."""
+    """A Llama, Qwen or GPT-NeoX model. It is a pytree: pass it to `jit` as an argument."""
 
     weights: Weights = dataclasses.field(repr=False)
     config: Config = dataclasses.field(metadata={"static": True})

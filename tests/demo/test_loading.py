@@ -58,6 +58,13 @@ def test_a_text_may_not_outgrow_a_sliding_window(tmp_path):
         model.prefill([[1, 2]], 3)
 
 
+@pytest.mark.parametrize("name", ["qwen2", "qwen3"])
+def test_a_qwen_has_a_window_only_if_it_is_switched_on(tmp_path, name):
+    for switch, positions in ((False, 32768), (True, 4)):
+        folder = checkpoint(tmp_path, name, sliding_window=4, use_sliding_window=switch)
+        assert Model.load(folder).config.max_positions == positions
+
+
 def test_a_tied_head_that_is_stored_twice_is_loaded_once(tmp_path):
     path = checkpoint(tmp_path, "linear_rope") / "model.safetensors"
     tensors = load_file(path)
@@ -68,7 +75,7 @@ def test_a_tied_head_that_is_stored_twice_is_loaded_once(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "gpt2"}, "model_type must be llama or gpt_neox, got 'gpt2'"),
+        ({"model_type": "gpt2"}, "model_type must be one of llama, .*, got 'gpt2'"),
         ({"rope_parameters": {"rope_type": "yarn"}}, "rope scaling must be .* got 'yarn'"),
         ({"rope_scaling": {"type": "dynamic"}}, "rope scaling must be .* got 'dynamic'"),
         ({"hidden_act": "relu"}, "hidden_act must be 'silu'"),

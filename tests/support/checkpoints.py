@@ -44,6 +44,24 @@ TINY = {
         "rope_theta": 100.0,
         "rope_scaling": {"type": "linear", "factor": 2.0},
     },
+    "qwen2": {
+        "model_type": "qwen2",
+        **_SIZES,
+        "num_key_value_heads": 2,
+        "tie_word_embeddings": True,
+        "rope_theta": 1e6,
+        "sliding_window": 4,
+        "use_sliding_window": False,
+    },
+    "qwen3": {
+        "model_type": "qwen3",
+        **_SIZES,
+        "num_key_value_heads": 2,
+        "head_dim": 16,
+        "rope_theta": 1e6,
+        "rope_scaling": None,
+        "sliding_window": None,
+    },
     "sequential_neox": {
         "model_type": "gpt_neox",
         **_SIZES,
@@ -54,8 +72,9 @@ TINY = {
 }
 _LLAMA = {"model_type": "llama", **_SIZES, "num_hidden_layers": 1}
 _NEOX = _LLAMA | {"model_type": "gpt_neox"}
+_QWEN = _LLAMA | {"num_key_value_heads": 1, "mlp_bias": True, "partial_rotary_factor": 0.5}
 _NO_CONTEXT = {k: v for k, v in _LLAMA3_ROPE.items() if not k.startswith("original")}
-# Keys that disagree, or belong to the other architecture. The files hold a head of their own.
+# Keys that disagree, or belong to another architecture. The files hold a head of their own.
 ODD = {
     "tied llama": _LLAMA | {"tie_word_embeddings": True},
     "tied neox": _NEOX | {"tie_word_embeddings": True},
@@ -69,6 +88,8 @@ ODD = {
     "llama3 with two contexts": _LLAMA
     | {"rope_scaling": _LLAMA3_ROPE, "original_max_position_embeddings": 512},
     "llama3 with no context": _LLAMA | {"rope_scaling": _NO_CONTEXT, "max_position_embeddings": 64},
+    "qwen2 with llama's keys": _QWEN | {"model_type": "qwen2", "attention_bias": False},
+    "qwen3 with biases and no head_dim": _QWEN | {"model_type": "qwen3", "attention_bias": True},
     "two scalings": _LLAMA
     | {"rope_scaling": {"type": "linear", "factor": 4.0}, "rope_parameters": {"rope_theta": 9.0}},
 }

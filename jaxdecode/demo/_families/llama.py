@@ -1,4 +1,8 @@
-"""Llama: RMS norm, grouped-query attention and a gated MLP."""
+"""Llama: RMS norm, grouped-query attention and a gated MLP.
+
+Qwen2 is a Llama with biases on its queries, keys and values. Qwen3 is one that normalises each head
+of its queries and keys.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -32,14 +36,18 @@ def read_layer(config: Config, read: Reader, index: int) -> Weights:
     hidden, mlp = config.hidden_size, config.mlp_size
     q, kv = config.num_heads * config.head_size, config.num_kv_heads * config.head_size
     qkv = {"self_attn.q": q, "self_attn.k": kv, "self_attn.v": kv}
-    return {
+    weights = {
         "attention_norm": read_norm(config, read, f"{at}.input_layernorm"),
         "qkv": joined(hidden, config.attention_bias, qkv),
-        "out": read_affine(read, f"{at}.self_attn.o_proj", (hidden, q), config.attention_bias),
+        "out": read_affine(read, f"{at}.self_attn.o_proj", (hidden, q), config.attention_out_bias),
         "mlp_norm": read_norm(config, read, f"{at}.post_attention_layernorm"),
         "gate_up": joined(hidden, config.mlp_bias, {"mlp.gate": mlp, "mlp.up": mlp}),
         "down": read_affine(read, f"{at}.mlp.down_proj", (hidden, mlp), config.mlp_bias),
     }
+    if config.normed_heads:
+        for name in ("q_norm", "k_norm"):
+            weights[name] = read_affine(read, f"{at}.self_attn.{name}", (config.head_size,), False)
+    return weights
 
 
 def norm(config: Config, weights: Weights, x: Array) -> Array:
@@ -52,6 +60,8 @@ def layer(
     qkv = linear(weights["qkv"], norm(config, weights["attention_norm"], x))
     heads = qkv.reshape(*x.shape[:2], -1, config.head_size)
     q, k, v = jnp.split(heads, [config.num_heads, config.num_heads + config.num_kv_heads], axis=2)
+    if config.normed_heads:
+        q, k = norm(config, weights["q_norm"], q), norm(config, weights["k_norm"], k)
     mixed, past = attention(q, k, v, past)
     x += linear(weights["out"], mixed)
     gate, up = jnp.split(linear(weights["gate_up"], norm(config, weights["mlp_norm"], x)), 2, -1)
