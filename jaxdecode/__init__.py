@@ -25,6 +25,7 @@ from jaxdecode._ops.sampling.top_k import top_k
 from jaxdecode._ops.scoring.arguments import Score
 from jaxdecode._ops.scoring.hidden import score_hidden
 from jaxdecode._ops.scoring.score import score
+from jaxdecode.integrations._transformers.strategy import from_generation_config
 
 __version__ = "0.1.0"
 
@@ -49,6 +50,7 @@ __all__ = [
     "drafters",
     "export_checks",
     "filter_logits",
+    "from_generation_config",
     "generate",
     "generate_many",
     "pack_bitmask",

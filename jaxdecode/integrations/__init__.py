@@ -1,0 +1,1 @@
+"""What fits jaxdecode to other libraries, on its public API alone."""

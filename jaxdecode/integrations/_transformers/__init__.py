@@ -1,0 +1,1 @@
+"""Transformers' generation config as a strategy. Transformers itself is never imported."""
