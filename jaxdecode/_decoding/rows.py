@@ -66,7 +66,7 @@ def append(
 
     `generated` holds -1 from `column` on.
     """
-    if generated.size > _FUSED_SIZE or any(x.size > 8 * _FUSED_SIZE for x in records.values()):
+    if generated.size > _FUSED_SIZE:
         column = jnp.where(mask, column, generated.shape[1])
         return jax.tree.map(
             lambda old, x: write_column(old, column, x), (generated, records), (token, values)
@@ -75,7 +75,16 @@ def append(
     # XLA joins the writes in one kernel only if they read one array, and a lone row's `column`
     # counts as a scalar.
     here = tokens != generated
-    return tokens, select_rows(here, jax.tree.map(lambda x: x[:, None], values), records)
+
+    def write(old: Array, x: Array) -> Array:
+        if old.ndim == 2:
+            return jnp.where(here, x[:, None], old)
+        # A wider record takes a kernel of its own. With the barrier it reads no state that the
+        # others overwrite, which XLA would have to copy first.
+        target = lax.optimization_barrier(jnp.where(mask, column, generated.shape[1]))
+        return write_column(old, target, x)
+
+    return tokens, jax.tree.map(write, records, values)
 
 
 def append_run(
@@ -87,7 +96,7 @@ def append_run(
 ) -> tuple[Array, dict[str, Array]]:
     """`append` for `tokens` `[rows, n]`, from column `start` on. A negative id is not written."""
     count = tokens.shape[1]
-    if generated.size > _FUSED_SIZE:
+    if any(x.size > _FUSED_SIZE for x in jax.tree.leaves((generated, records))):
         columns = start[:, None] + lax.broadcasted_iota(jnp.int32, tokens.shape, 1)
         columns = jnp.where(tokens < 0, generated.shape[1], columns)
         return jax.vmap(put_rows)((generated, records), columns, (tokens, values))

@@ -9,6 +9,7 @@ from support.scoring import assert_as_scored, assert_scores, check_records, expe
 from support.selection import KEY, mixed_settings, varied_rows
 
 import jaxdecode as jd
+from jaxdecode._decoding.sampling import extras
 
 V = 50
 ALL = {"top_logprobs": 3, "tempered_logprobs": True, "entropies": True, "kept_tokens": 8}
@@ -103,6 +104,14 @@ def test_verify_records_what_steps_do(implementation):
     got, expected = map(sampler.finalize, (verified, stepped))
     for name in set.union(*FIELDS.values()):
         assert_as_scored(getattr(got, name), getattr(expected, name), implementation)
+
+
+def test_every_id_and_count_survives_the_buffer():
+    layout = {"ids": extras.Extra((4,), integer=True), "number": extras.Extra()}
+    values = {"ids": np.int32([[-1, 0, 2**24 + 1, 2**30]]), "number": np.float32([-np.inf])}
+    packed = extras.pack(layout, values)
+    assert (np.abs(packed) >= np.finfo(np.float32).tiny).all()
+    assert_same(extras.unpack(layout, packed), values)
 
 
 def test_the_three_log_probabilities(implementation):

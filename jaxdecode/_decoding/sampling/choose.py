@@ -9,6 +9,7 @@ from jax import Array
 
 from jaxdecode._core.pytree import pytree
 from jaxdecode._core.types import PyTree
+from jaxdecode._decoding.sampling.extras import pack
 from jaxdecode._decoding.sampling.settings import Settings
 from jaxdecode._decoding.sampling.state import SamplerState
 from jaxdecode._ops.sampling.penalties import apply_penalties
@@ -23,7 +24,7 @@ class Choice:
 
     token: Array
     valid: Array
-    records: dict[str, Array]
+    records: dict[str, PyTree]
 
 
 def choose(
@@ -69,9 +70,9 @@ def choose(
         raw_logprob, extras = score_raw(
             logits, drawn.token, temperature, option("vocab_size"), listed, settings.implementation
         )
-    records: dict[str, PyTree] = {"logprobs": drawn.logprob, "raw_logprobs": raw_logprob}
+    values: dict[str, PyTree] = {}
     if extras is not None:
-        records |= {
+        values |= {
             "tempered_logprobs": extras.tempered_logprob,
             "entropies": extras.entropy,
             "top_tokens": extras.top_tokens,
@@ -79,8 +80,9 @@ def choose(
         }
     if settings.kept_tokens:
         kept = score(adjusted, drawn.token, top_logprobs=settings.kept_tokens, **sampling)
-        records |= {"kept_tokens": kept.top_tokens, "num_kept": kept.num_kept}
-    return Choice(drawn.token, drawn.valid, {name: records[name] for name in settings._records})
+        values |= {"kept_tokens": kept.top_tokens, "num_kept": kept.num_kept}
+    records = {"logprobs": drawn.logprob, "raw_logprobs": raw_logprob}
+    return Choice(drawn.token, drawn.valid, records | {"extras": pack(settings._extras, values)})
 
 
 def _keys(state: SamplerState) -> Array:

@@ -14,7 +14,6 @@ from jaxdecode._decoding.sampling.settings import Settings
 from jaxdecode._decoding.sampling.state import (
     SamplerState,
     out_of_budget,
-    record_fields,
     records_of,
 )
 from jaxdecode._decoding.stopping import ends_with_any
@@ -72,5 +71,5 @@ def commit(
         generated=generated,
         lengths=lengths,
         finish_reason=reason,
-        **record_fields(records),
+        **records,
     )

@@ -1,15 +1,14 @@
 """A `Sampler`'s options, which its docstring describes."""
 
 import dataclasses
-from typing import NamedTuple
 
 import numpy as np
-from jax.typing import DTypeLike
 
 from jaxdecode._core.checks import as_int32, require, static_flag, static_int
 from jaxdecode._core.options import Ids, Option
 from jaxdecode._core.pytree import static
 from jaxdecode._core.types import IdSets, Numbers
+from jaxdecode._decoding.sampling.extras import Extra
 from jaxdecode._decoding.strategy import Options
 from jaxdecode._ops.sampling.decay import DECAY, MINIMUM
 from jaxdecode._ops.sampling.options import MIN_P, TEMPERATURE, TOP_K, TOP_P
@@ -17,14 +16,6 @@ from jaxdecode._ops.sampling.penalties import FREQUENCY, PRESENCE
 from jaxdecode._ops.scoring.arguments import check_listed
 
 _MAX_LENGTHS = Option("max_lengths", as_int32, lambda n: n >= 0, "zero or more", off=2**31 - 1)
-
-
-class Record(NamedTuple):
-    """What is kept of each token beside its id: its shape, and what stands after a row's end."""
-
-    shape: tuple[int, ...] = ()
-    dtype: DTypeLike = np.float32
-    fill: float = 0
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -68,17 +59,17 @@ class Settings(Options):
         return self.num_samples or 1
 
     @property
-    def _records(self) -> dict[str, Record]:
+    def _extras(self) -> dict[str, Extra]:
         """By the name of the field of `Generation` that each fills."""
-        records = {"logprobs": Record(), "raw_logprobs": Record()}
+        extras = {}
         if self.top_logprobs:
-            records["top_tokens"] = Record((self.top_logprobs,), np.int32, -1)
-            records["top_logprobs"] = Record((self.top_logprobs,), fill=-np.inf)
+            extras["top_tokens"] = Extra((self.top_logprobs,), integer=True, fill=-1)
+            extras["top_logprobs"] = Extra((self.top_logprobs,), fill=-np.inf)
         if self.tempered_logprobs:
-            records["tempered_logprobs"] = Record()
+            extras["tempered_logprobs"] = Extra()
         if self.entropies:
-            records["entropies"] = Record()
+            extras["entropies"] = Extra()
         if self.kept_tokens:
-            records["kept_tokens"] = Record((self.kept_tokens,), np.int32, -1)
-            records["num_kept"] = Record(dtype=np.int32)
-        return records
+            extras["kept_tokens"] = Extra((self.kept_tokens,), integer=True, fill=-1)
+            extras["num_kept"] = Extra(integer=True)
+        return extras

@@ -1,6 +1,5 @@
 """A `Sampler`'s state: how it begins, how an entry begins again, and what it gives at the end."""
 
-import dataclasses
 import functools
 from typing import Annotated
 
@@ -14,6 +13,7 @@ from jaxdecode._core.pytree import pytree, replaced, static
 from jaxdecode._core.types import PyTree
 from jaxdecode._decoding.results import Generation, is_running, reason_for
 from jaxdecode._decoding.rows import select_rows
+from jaxdecode._decoding.sampling import extras
 from jaxdecode._decoding.sampling.settings import Settings
 from jaxdecode._ops.sampling.noise import row_counters
 
@@ -53,8 +53,8 @@ class SamplerState:
     # In `generate_many`, which of the queue's `num_entries` each row belongs to.
     entry: Annotated[Array, "int32 [rows]"] | None = None
     num_entries: int = static(default=0)
-    # The records that were asked for, beyond the two that have fields.
-    extras: dict[str, Annotated[Array, "[rows, T, ...]"]] = dataclasses.field(default_factory=dict)
+    # The records that were asked for, beyond the two that have fields, as `extras.py` packs them.
+    extras: Annotated[Array, "float32 [rows, T, W]"] | None = None
 
     @property
     def done(self) -> Annotated[Array, "bool [B]"]:
@@ -72,24 +72,20 @@ class SamplerState:
         return self.lengths.reshape(-1, self.width)
 
 
-def records_of(state: SamplerState) -> dict[str, Array]:
-    return {"logprobs": state.logprobs, "raw_logprobs": state.raw_logprobs, **state.extras}
-
-
-def record_fields(records: dict[str, Array]) -> dict[str, PyTree]:
-    """The fields of a state that hold `records`."""
-    extras = dict(records)
-    return {name: extras.pop(name) for name in ("logprobs", "raw_logprobs")} | {"extras": extras}
+def records_of(state: SamplerState) -> dict[str, PyTree]:
+    """The fields that hold something of each token beside its id."""
+    return {"logprobs": state.logprobs, "raw_logprobs": state.raw_logprobs, "extras": state.extras}
 
 
 def blank_buffers(settings: Settings, rows: int) -> dict[str, PyTree]:
     """The fields of a state that have a place for each token, before the first."""
     shape = (rows, settings.max_new_tokens)
-    records = {
-        name: jnp.full(shape + record.shape, record.fill, record.dtype)
-        for name, record in settings._records.items()
+    return {
+        "generated": jnp.full(shape, -1, jnp.int32),
+        "logprobs": jnp.zeros(shape, jnp.float32),
+        "raw_logprobs": jnp.zeros(shape, jnp.float32),
+        "extras": extras.blank(settings._extras, *shape),
     }
-    return {"generated": jnp.full(shape, -1, jnp.int32), **record_fields(records)}
 
 
 def out_of_budget(settings: Settings, lengths: Array) -> Array:
@@ -158,7 +154,9 @@ def collect(settings: Settings, lengths: Array, state: SamplerState) -> Generati
         lengths=lengths,
         scores=state.logprobs.sum(1),
         finish_reason=state.finish_reason,
-        **records_of(state),
+        logprobs=state.logprobs,
+        raw_logprobs=state.raw_logprobs,
+        **extras.unpack(settings._extras, state.extras),
     )
     if settings.num_samples is None:
         return result

@@ -17,7 +17,7 @@ from jaxdecode._decoding.rows import append_run, select_rows, take_rows
 from jaxdecode._decoding.sampling.choose import choose
 from jaxdecode._decoding.sampling.commit import commit, follow
 from jaxdecode._decoding.sampling.settings import Settings
-from jaxdecode._decoding.sampling.state import SamplerState, record_fields, records_of, without_step
+from jaxdecode._decoding.sampling.state import SamplerState, records_of, without_step
 
 
 def _interleaved(trees: list[PyTree]) -> PyTree:
@@ -66,7 +66,7 @@ def _positions(
     if count == 1:
         return [(logits[:, 0], replaced(without_step(state), counter=None))]
     # A draft's records are not known until it has been drawn.
-    wide = replaced(_ahead(settings, state, drafts), logprobs=None, raw_logprobs=None, extras={})
+    wide = replaced(_ahead(settings, state, drafts), logprobs=None, raw_logprobs=None, extras=None)
     wide = replaced(without_step(wide), width=state.width, counter=None)
     return [(logits[:, i], jax.tree.map(lambda x, i=i: x[i::count], wide)) for i in range(count)]
 
@@ -154,4 +154,4 @@ def _verify(
         state.generated, records_of(state), state.lengths, jnp.where(kept, tokens, -1), values
     )
     step = state.step + 1 + max_over_shards(last)
-    return replaced(state, step=step, generated=generated, **fields, **record_fields(records))
+    return replaced(state, step=step, generated=generated, **fields, **records)
