@@ -4,7 +4,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import AxisType
+from jax.sharding import PartitionSpec as P
 from support.arrays import assert_same, noise
+from support.meshes import assert_sharded, make_mesh, place
+from support.operations import assert_agree
 from support.scoring import assert_as_scored, assert_scores, check_records, expect
 from support.selection import KEY, mixed_settings, varied_rows
 
@@ -104,6 +108,23 @@ def test_verify_records_what_steps_do(implementation):
     got, expected = map(sampler.finalize, (verified, stepped))
     for name in set.union(*FIELDS.values()):
         assert_as_scored(getattr(got, name), getattr(expected, name), implementation)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", ["auto", "explicit", "shard_map"])
+def test_records_with_the_rows_sharded(how):
+    mesh = make_mesh(AxisType.Explicit if how == "explicit" else AxisType.Auto)
+    inputs = TABLE[:4], np.asarray(jax.random.split(jax.random.PRNGKey(0), 4))
+
+    def run(logits, key):
+        sampler = jd.Sampler(max_new_tokens=3, **ALL)
+        return jd.generate(sampler, lambda x, tokens, step: (x / 2, x), logits, logits, key=key)
+
+    mapped = jax.shard_map(run, mesh=mesh, in_specs=P("rows"), out_specs=P("rows"))
+    with jax.set_mesh(mesh):
+        got = jax.jit(mapped if how == "shard_map" else run)(*place(inputs, mesh, P("rows")))
+    assert_agree(got, jax.jit(run)(*inputs))
+    assert_sharded(got.kept_tokens, mesh, P("rows"))
 
 
 def test_every_id_and_count_survives_the_buffer():
