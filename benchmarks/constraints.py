@@ -3,6 +3,7 @@
 `python -m benchmarks.constraints` also times the build of a trie of ten million sequences.
 """
 
+import concurrent.futures
 import functools
 import resource
 import time
@@ -15,7 +16,7 @@ import numpy as np
 
 import jaxdecode as jd
 from benchmarks import timing
-from jaxdecode.constraints import After, Choices, Grammar, JsonSchema, StopStrings
+from jaxdecode.constraints import After, Choices, Each, Grammar, JsonSchema, Regex, StopStrings
 from jaxdecode.demo import Tokenizer
 
 WIDTH = 151936
@@ -35,7 +36,9 @@ SCHEMA = {
         "additionalProperties": False,
     },
 }
+PATTERN = "([a-z]{1,12} ){200}"
 SCHEMA_STEPS, GRAMMAR_STEPS, ITEM_LENGTH = 128, 32, 8
+BATCHES = (1, 32, 256)
 _TIMED_RUNS = 9
 
 
@@ -68,7 +71,8 @@ def _runner(strategy: Any, batch: int, calls: int) -> Callable[[], object]:
 
 
 def _compare(case: str, strategies: dict[str, Any], batch: int, calls: int) -> Iterator[dict]:
-    runs = [_runner(strategy, batch, calls) for strategy in strategies.values()]
+    with concurrent.futures.ThreadPoolExecutor() as pool:  # Most of the time goes on compiling.
+        runs = list(pool.map(lambda strategy: _runner(strategy, batch, calls), strategies.values()))
     medians = timing.seconds_in_turns(runs, _TIMED_RUNS)
     for (name, strategy), seconds in zip(strategies.items(), medians, strict=True):
         us = seconds / calls / strategy.max_new_tokens * 1e6
@@ -79,6 +83,28 @@ def _items(count: int) -> np.ndarray:
     """Ids for generative retrieval: a codebook of 256 for each place, atop the vocabulary."""
     codes = np.random.default_rng(0).integers(0, 256, (count, ITEM_LENGTH), np.int32)
     return codes + (WIDTH - 256 * np.arange(ITEM_LENGTH, 0, -1, dtype=np.int32))
+
+
+def _forest(label: int, tokenizer: Any) -> JsonSchema:
+    """A recursive schema, which differs for each label."""
+    trees = {"type": "array", "items": {"$ref": "#/$defs/tree"}}
+    members = {f"name{label}": {"type": "string", "maxLength": 12}, "children": trees}
+    tree = {"type": "object", "properties": members, "required": list(members)}
+    return JsonSchema({"$defs": {"tree": tree}, **trees, "minItems": 24}, tokenizer)
+
+
+def _automata(tokenizer: Any, sampler: Callable[..., Any]) -> Iterator[dict]:
+    forests = [_forest(label, tokenizer) for label in range(max(BATCHES))]
+    shared = {
+        "no constraint": None,
+        "Regex": Regex(PATTERN, tokenizer),
+        "JsonSchema": JsonSchema(SCHEMA, tokenizer),
+        "JsonSchema, recursive": forests[0],
+    }
+    for batch in BATCHES:
+        own = shared | {"Each, a recursive schema a row": Each(forests[:batch])}
+        samplers = {n: sampler(max_new_tokens=SCHEMA_STEPS, constraint=c) for n, c in own.items()}
+        yield from _compare(f"top-k, batch {batch}", samplers, batch=batch, calls=4)
 
 
 def _text_constraints(tokenizer: Any, sampler: Callable[..., Any], case: str) -> Iterator[dict]:
@@ -106,9 +132,7 @@ def run() -> Iterator[dict]:
     # With top-k a row is read once and few tokens are hashed, whatever the mask allows. Without it,
     # a mask would spare more hashes than it costs.
     sampler, case = functools.partial(jd.Sampler, top_k=50), "top-k, batch 32"
-    schemas = {"no constraint": None, "JsonSchema": JsonSchema(SCHEMA, tokenizer)}
-    samplers = {n: sampler(max_new_tokens=SCHEMA_STEPS, constraint=c) for n, c in schemas.items()}
-    yield from _compare(case, samplers, batch=32, calls=4)
+    yield from _automata(tokenizer, sampler)
     yield from _text_constraints(tokenizer, sampler, case)
 
     # A run is as long as an item, so both figures include an eighth of the loop's set-up.

@@ -30,6 +30,7 @@ from jaxdecode._ffi import Implementation, check_implementation
 from jaxdecode._ops.sampling.bias import BIAS, require_width
 from jaxdecode._ops.sampling.options import VOCAB_SIZE, require_within
 from jaxdecode._ops.sampling.penalties import REPETITION
+from jaxdecode.constraints._automata.automaton import using
 from jaxdecode.constraints._protocol import Constraint, guarded_bitmask
 
 
@@ -71,6 +72,8 @@ class Options:
     def __post_init__(self) -> None:
         check_implementation(self.implementation)
         arguments.check_constraint(self.constraint)
+        if self.implementation is not None:
+            self._set("constraint", using(self.implementation, self.constraint))
         self._set("max_new_tokens", static_int("max_new_tokens", self.max_new_tokens, 0))
         self._set("processor", arguments.as_pytree("processor", self.processor))
         for name, option in options_of(self).items():

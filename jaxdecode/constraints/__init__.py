@@ -4,6 +4,7 @@ from jaxdecode.constraints._after import After
 from jaxdecode.constraints._all_of import AllOf
 from jaxdecode.constraints._banned_sequences import BannedSequences
 from jaxdecode.constraints._choices import Choices
+from jaxdecode.constraints._each import Each
 from jaxdecode.constraints._grammar import Grammar
 from jaxdecode.constraints._json_schema import JsonSchema
 from jaxdecode.constraints._min_new_tokens import MinNewTokens
@@ -18,6 +19,7 @@ __all__ = [
     "BannedSequences",
     "Choices",
     "Constraint",
+    "Each",
     "Grammar",
     "JsonSchema",
     "MinNewTokens",

@@ -1,30 +1,75 @@
 """JSON that a schema accepts."""
 
-from typing import Any
+import json
+from collections.abc import Sequence
+from typing import Annotated, TypeAlias
 
+from jaxdecode._core.checks import static_flag, static_int
 from jaxdecode._core.pytree import pytree
-from jaxdecode.constraints._automaton import Automaton
-from jaxdecode.constraints._compile.schema_pattern import schema_pattern
-from jaxdecode.constraints._compile.schema_reader import load_schema, resolve
+from jaxdecode._core.types import IdSets, Numbers
+from jaxdecode.constraints._arguments import TokenizerLike
+from jaxdecode.constraints._automata.automaton import Automaton
+from jaxdecode.constraints._compile.compiling import Compiled, compile_schema
+from jaxdecode.constraints._compile.limits import MAX_DEPTH, MAX_WHITESPACE
+from jaxdecode.constraints._compile.schemas.loading import load_schema
+from jaxdecode.constraints._compile.tables.tokens import Tokens
+
+Schema: TypeAlias = Annotated[object, "a dict, JSON text, or a Pydantic model or TypeAdapter"]
 
 
 @pytree
 class JsonSchema(Automaton):
     """Allows JSON that is valid under `schema`, and EOS only once it is complete.
 
-    A keyword that cannot be enforced raises a `ValueError` with its name and path. Properties come
-    in the schema's order. For a recursive schema, use `Grammar`.
+    Properties come in the schema's order. What cannot be enforced raises a `ValueError` with the
+    keyword and its path.
 
     Args:
-      schema: a dict, JSON text (str or bytes) or a Pydantic model. A list gives each batch entry
-        its own, and None in it leaves that entry free.
+      schema: a dict, JSON text (str or bytes), a Pydantic model or `TypeAdapter`, or a type such as
+        `list[int]`. A list gives each batch entry its own, and None in it leaves that entry free.
       tokenizer: a `tokenizers.Tokenizer` or a Transformers tokenizer.
       eos_id: the id or ids that end the text. By default, the tokenizer's.
+      max_tokens: steers the text to end within so many tokens, EOS included. It is one number or
+        one for each entry, and may be traced.
+      whitespace: allows up to so many white-space characters wherever JSON does. By default the
+        only white space is one optional space after `,` and `:`.
+      max_depth: how deep the arrays and objects of recursive schemas and free-form values nest.
+      strict: if False, an optional part that cannot be enforced is left out, and is listed in
+        `narrowed`.
     """
 
-    def __init__(self, schema: Any, tokenizer: Any, *, eos_id: Any = None) -> None:
-        super().__init__("schema", schema, _translate, tokenizer, eos_id)
+    def __init__(
+        self,
+        schema: Schema | Sequence[Schema | None],
+        tokenizer: TokenizerLike,
+        *,
+        eos_id: IdSets | None = None,
+        max_tokens: Numbers | None = None,
+        whitespace: int | None = None,
+        max_depth: int = 32,
+        strict: bool = True,
+    ) -> None:
+        if whitespace is not None:
+            whitespace = static_int("whitespace", whitespace, 0, MAX_WHITESPACE)
+        max_depth = static_int("max_depth", max_depth, 0, MAX_DEPTH)
+        strict = bool(static_flag("strict", strict))
+
+        def compile(text: str, tokens: Tokens) -> Compiled:
+            return compile_schema(json.loads(text), tokens, whitespace, max_depth, strict)
+
+        super().__init__("schema", schema, tokenizer, eos_id, max_tokens, _read, compile)
+
+    def _keep_narrowed(self, paths: list[tuple[str, ...]], listed: bool) -> None:
+        # It is no field, since a static one would compile each schema's loop anew.
+        self._narrowed = list(map(list, paths)) if listed else list(paths[0])
+
+    @property
+    def narrowed(self) -> list[str] | list[list[str]]:
+        """The paths of the parts that `strict=False` left out; for a list, each schema's."""
+        if not hasattr(self, "_narrowed"):
+            raise AttributeError("narrowed does not pass through JAX: read it from the original")
+        return self._narrowed
 
 
-def _translate(schema: Any) -> str:
-    return schema_pattern(resolve(load_schema(schema)))
+def _read(schema: Schema) -> str:
+    return json.dumps(load_schema(schema))

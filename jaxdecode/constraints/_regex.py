@@ -1,11 +1,14 @@
 """Text that matches a regular expression."""
 
 import re
-from typing import Any
+from collections.abc import Sequence
 
 from jaxdecode._core.pytree import pytree
-from jaxdecode.constraints._automaton import Automaton
-from jaxdecode.constraints._compile.pattern import translate
+from jaxdecode._core.types import IdSets, Numbers
+from jaxdecode.constraints._arguments import TokenizerLike
+from jaxdecode.constraints._automata.automaton import Automaton
+from jaxdecode.constraints._compile.compiling import Compiled, compile_pattern
+from jaxdecode.constraints._compile.tables.tokens import Tokens
 
 
 @pytree
@@ -18,19 +21,32 @@ class Regex(Automaton):
         leaves that entry free.
       tokenizer: a `tokenizers.Tokenizer` or a Transformers tokenizer.
       eos_id: the id or ids that end the text. By default, the tokenizer's.
+      max_tokens: steers the text to end within so many tokens, EOS included. It is one number or
+        one for each entry, and may be traced.
     """
 
-    def __init__(self, pattern: Any, tokenizer: Any, *, eos_id: Any = None) -> None:
-        super().__init__("pattern", pattern, _translate, tokenizer, eos_id)
+    def __init__(
+        self,
+        pattern: str | re.Pattern[str] | Sequence[str | re.Pattern[str] | None],
+        tokenizer: TokenizerLike,
+        *,
+        eos_id: IdSets | None = None,
+        max_tokens: Numbers | None = None,
+    ) -> None:
+        super().__init__("pattern", pattern, tokenizer, eos_id, max_tokens, _read, _compile)
 
 
-def _translate(pattern: Any) -> str:
+def _read(pattern: object) -> tuple[str, int]:
     flags = 0
     if isinstance(pattern, re.Pattern):
         pattern, flags = pattern.pattern, pattern.flags
     if not isinstance(pattern, str):
         raise TypeError(f"expected a str or a compiled str pattern, got {pattern!r:.60}")
+    return pattern, flags
+
+
+def _compile(source: tuple[str, int], tokens: Tokens) -> Compiled:
     try:
-        return translate(pattern, flags)
+        return compile_pattern(*source, tokens)
     except ValueError as error:
-        raise ValueError(f"{error}, in {pattern!r:.200}") from None
+        raise ValueError(f"{error}, in {source[0]!r:.200}") from None

@@ -14,8 +14,6 @@ CORRECTED = {("jaxdecode.generate", "cache_start"): "None"}
 
 @pytest.mark.parametrize("name", RELEASED["results"])
 def test_a_released_program_gives_the_same_result(name, implementation):
-    if "Regex" in name or "JsonSchema" in name:
-        pytest.importorskip("outlines_core")
     if "Grammar" in name:
         pytest.importorskip("llguidance")
     found = released_programs.leaves(released_programs.PROGRAMS[name](implementation))

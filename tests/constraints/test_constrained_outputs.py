@@ -13,7 +13,6 @@ import jaxdecode as jd
 from jaxdecode.constraints import AllOf, JsonSchema, Regex
 from jaxdecode.demo import Model
 
-pytest.importorskip("outlines_core")
 jsonschema = pytest.importorskip("jsonschema")
 pytestmark = pytest.mark.hub
 

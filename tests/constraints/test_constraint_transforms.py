@@ -31,7 +31,6 @@ def on_tokens():
 
 
 def on_text():
-    pytest.importorskip("outlines_core")
     return constraints.Regex("[ab]{2,3}c?", build_tokenizer(["a", "b", "c"]))
 
 
@@ -137,9 +136,8 @@ def test_only_grammar_calls_the_host(constraint, implementation):
         assert bool(calls_host) == isinstance(constraint, constraints.Grammar)
 
 
-@pytest.mark.parametrize("build", [on_text, lambda: on_tokens().constraints[0]])
-def test_automata_and_tries_only_gather(build):
-    constraint = build()
+def test_a_trie_only_gathers():
+    constraint = on_tokens().constraints[0]
     state = constraint.init(4, 1, WIDTH, None, STEPS)
     assert [leaf.shape for leaf in jax.tree.leaves(state)] == [(4,)]
 

@@ -63,7 +63,6 @@ def test_a_recursive_schema():
 @pytest.mark.hub
 @pytest.mark.parametrize("name", [PYTHIA, T5])
 def test_masks_equal_those_of_regex(name):
-    pytest.importorskip("outlines_core")
     tokenizer, pattern = hub_tokenizer(name), "the (café|cat)s?: [0-9a-z<>|]{1,12}"
     texts = ["the café: 12", "the cats: x"]
     paths = [codec(tokenizer).encode(text, add_special_tokens=False).ids for text in texts]

@@ -115,7 +115,7 @@ def test_all_of_takes_a_users_constraint():
 @pytest.fixture(params=["regex", "grammar"])
 def text_constraint(request):
     """Builds a constraint from a pattern over the tokens a = 3 and b = 4."""
-    pytest.importorskip("outlines_core" if request.param == "regex" else "llguidance")
+    pytest.importorskip("tokenizers" if request.param == "regex" else "llguidance")
     tokenizer = build_tokenizer(["a", "b"])
     if request.param == "regex":
         return lambda pattern: Regex(pattern, tokenizer)

@@ -138,14 +138,12 @@ def test_streaming_waits_for_whole_characters(folder, capsys):
 
 
 def test_regex_with_beams(demo):
-    pytest.importorskip("outlines_core")
     pattern = r"(oui|non), é[0-9]{3}"
     assert re.fullmatch(pattern + "\n", demo("--regex", pattern, "--beams", 2).out)
 
 
 @pytest.mark.slow
 def test_a_schema_file_saved_on_windows_and_an_ascii_terminal(folder, tmp_path):
-    pytest.importorskip("outlines_core")
     schema = {"type": "object", "properties": {"é": {"enum": ["ü", "x"]}}, "required": ["é"]}
     path = tmp_path / "schema.json"
     path.write_text(json.dumps(schema, indent=2, ensure_ascii=False), "utf-8-sig", newline="\r\n")

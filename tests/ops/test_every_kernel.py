@@ -11,11 +11,15 @@ import numpy as np
 import pytest
 from support import oracle
 from support.arrays import assert_same, both_ways, noise
+from support.automata import WORDY_WIDTH, varied, wander
+from support.constraints import EOS
 from support.scoring import check_records, check_score, check_score_hidden
 from support.selection import check_sample, varied_rows
 
 import jaxdecode as jd
 from jaxdecode import runtime
+from jaxdecode.constraints._automata.automaton import using
+from jaxdecode.constraints._protocol import State, guarded_bitmask
 
 pytestmark = pytest.mark.gpu
 CUDA = {"implementation": "cuda"}
@@ -219,3 +223,19 @@ def test_layout(time_major):
         tokens, offsets, max_input_length=70, side="left", **options
     )
     assert_same(got, expected.transpose(2, 0, 1) if time_major else expected)
+
+
+def test_automata():
+    """The last rows' states are noise, as if their tables had been replaced under them."""
+    constraint = using("cuda", varied())
+    states, masks, tokens = wander(constraint, jax.random.key(0), WORDY_WIDTH, 1, 8)
+    rows = states.rows[-1]
+    assert_same(masks[-1], using("xla", constraint).bitmask(State(rows, states.words)))
+    stale = np.random.default_rng(0).integers(-9, 3000, rows.shape, np.int32)
+    state = State(jnp.concatenate([rows, stale]), states.words)
+    guarded = guarded_bitmask(constraint, state, jnp.full((len(state.rows), 2), EOS))
+    assert_same(guarded[: len(rows)], masks[-1])
+    assert (
+        constraint.advance(state, jnp.tile(tokens[-1], 2)).rows[:, 0].tolist()
+        == state.rows[:, 0].tolist()
+    )

@@ -134,6 +134,15 @@ constexpr int kInFlight = 16;  // tokens that a thread loads at once
 
 }  // namespace lookup
 
+namespace automaton {  // constraints/automaton.cu
+
+constexpr int kMaskBlock = 256, kAdvanceBlock = 128;
+// A block's part of a mask is at most this long, and shorter where that is needed to fill the card.
+constexpr int kPartWords = 4096;
+constexpr int kBlocksPerSm = 3;
+
+}  // namespace automaton
+
 namespace spread {  // copies/spread.cu
 
 // A crew writes its piece to this many beams, so most of its reads come from the L1 cache.

@@ -9,7 +9,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from jaxdecode.constraints._arguments import import_extra
-from jaxdecode.constraints._compile.schema_reader import is_schema, load_schema
+from jaxdecode.constraints._compile.schemas.loading import is_schema, load_schema
 
 KEY_BYTES = 12
 

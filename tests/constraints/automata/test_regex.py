@@ -3,11 +3,13 @@
 import itertools
 import json
 import re
+import subprocess
 import sys
 import types
 
 import numpy as np
 import pytest
+from support.automata import reader
 from support.constraints import (
     EOS,
     FALLBACK_SIZE,
@@ -26,9 +28,6 @@ from support.constraints import (
 )
 
 from jaxdecode.constraints import Constraint, Regex
-from jaxdecode.constraints._compile import token_tables
-
-pytest.importorskip("outlines_core")
 
 # Includes an Arabic digit, a superscript, a combining mark, a separator and the Kelvin sign, on
 # which regex engines disagree.
@@ -52,7 +51,7 @@ TEXTS = [
     ids=str,
 )
 def test_accepts_what_fullmatch_does(pattern):
-    got = accepts(Regex(pattern, fallback_tokenizer()), [spell(text) for text in TEXTS])
+    got = map(reader(pattern, kind=Regex), TEXTS)
     expected = {text for text in TEXTS if re.fullmatch(pattern, text)}
     assert expected
     assert set(itertools.compress(TEXTS, got)) == expected
@@ -168,7 +167,7 @@ def test_takes_a_transformers_tokenizer():
         ("a{1000000}", "too large: a count of 1,000,000"),
         ("(a{300}){300}", "too large: it has more than 65,000 states"),
         ("((a{999}){999}){999}", "too large: compiling"),
-        ("[ab]*a[ab]{40}", "too large: compiling"),
+        ("[ab]*a[ab]{40}", "too large: it has more than 65,000 states"),
     ],
 )
 def test_bad_patterns_are_named(pattern, message):
@@ -176,23 +175,26 @@ def test_bad_patterns_are_named(pattern, message):
         Regex(pattern, fallback_tokenizer())
 
 
-def test_transitions_are_sparse():
+def test_a_long_list_of_words():
     words = ["".join(word) for word in np.random.default_rng(0).choice([*"abcdefgh"], (300, 8))]
     pieces = sorted({word[i : i + n] for word in words for i in range(8) for n in (1, 2, 3, 4)})
     constraint = Regex("|".join(words), build_tokenizer(pieces))
     paths = [[3 + pieces.index(part) for part in (w[:3], w[3:7], w[7:])] + [EOS] for w in words]
     assert all(accepts(constraint, paths, len(pieces) + 3))
-    assert len(constraint._successors) < 10 * len(constraint._states)
 
 
-@pytest.mark.parametrize("limit", ["MAX_TRANSITIONS", "MAX_MASK_BYTES"])
-def test_tables_have_limits(limit, monkeypatch):
-    monkeypatch.setattr(token_tables, limit, 100)
-    with pytest.raises(ValueError, match=r"too large: it.*(transitions|masks)"):
-        Regex(".{50}", fallback_tokenizer())
+def test_a_token_may_hold_bytes_that_are_no_token():
+    allowed, _ = masks_along(Regex("aé+z?b", build_tokenizer(["a", "b", "é", "éz"])), [[3, 6]], 7)
+    assert [ids(step) for step in allowed[0]] == [{3}, {5, 6}, {4}]
 
 
-def test_bad_arguments_are_named(monkeypatch):
+def test_compiling_starts_no_process(monkeypatch):
+    monkeypatch.setattr(sys, "executable", "")
+    monkeypatch.setattr(subprocess, "Popen", None)
+    assert reader("[a-c]{2}", kind=Regex)("ab")
+
+
+def test_bad_arguments_are_named():
     tokenizer = fallback_tokenizer()
     for pattern in (b"a", None):
         with pytest.raises(TypeError, match="pattern: expected a str"):
@@ -210,6 +212,3 @@ def test_bad_arguments_are_named(monkeypatch):
         constraint.init(1, 1, 100, None, 4)
     with pytest.raises(ValueError, match=r"tokens must have shape \[2\]"):
         constraint.advance(constraint.init(2, 1, 300, None, 4), np.zeros(3, int))
-    monkeypatch.setitem(sys.modules, "outlines_core", None)
-    with pytest.raises(ImportError, match=r"jaxdecode\[regex\]"):
-        Regex("a", tokenizer)

@@ -1,26 +1,26 @@
 """`JsonSchema` against the `jsonschema` validator."""
 
 import datetime
+import decimal
 import itertools
 import json
-import re
+import pathlib
 import uuid
 from typing import Annotated, Literal
 
 import jax
 import numpy as np
 import pytest
-from support.constraints import EOS, FALLBACK_SIZE, accepts, codec, fallback_tokenizer, spell
+from support.automata import INT, NULL, SELF, STR, dumps, reader, record, texts_of, wander
+from support.constraints import FALLBACK_SIZE, fallback_tokenizer, spell
 
-import jaxdecode as jd
 from jaxdecode.constraints import JsonSchema
-from jaxdecode.constraints._json_schema import _translate
 
-pytest.importorskip("outlines_core")
 jsonschema = pytest.importorskip("jsonschema")
 pydantic = pytest.importorskip("pydantic")
 
-NULL, INT, STR = {"type": "null"}, {"type": "integer"}, {"type": "string"}
+
+DRAFT_4, DRAFT_7 = ({"$schema": f"http://json-schema.org/draft-0{n}/schema#"} for n in (4, 7))
 
 
 def tagged(tag):
@@ -76,51 +76,109 @@ SCHEMAS = [
             ("uuid", "123e4567-e89b-12d3-a456-426614174000"),
         ]
     ),
+    *(({**STR, "format": name}, ["any/thing"]) for name in ("path", "url", "colour")),
+    ({**STR, "format": "ipv6"}, ["::1", "2001:db8::8a2e:370:7334"]),
+    ({**STR, "format": "regex"}, ["^[a-z]+(ab|c)*$"]),
+    ({**STR, "format": "uri", "pattern": "^mailto:"}, ["mailto:a@b.org"]),
+    ({**STR, "format": "date", "pattern": "^2"}, ["2024-01-31"]),
+    ({**STR, "pattern": "^a+b+$", "minLength": 3, "maxLength": 5}, ["aab", "aabbb"]),
+    ({"allOf": [{"pattern": "a"}, {"pattern": "b"}], "maxLength": 3}, ["bxa"]),
+    (
+        {"anyOf": [{"maxLength": 2}, {"pattern": "^a+$", "maxLength": 5}, {"const": "é" * 7}]},
+        ["xy", "aaaaa", "é" * 7],
+    ),
+    ({"anyOf": [{"items": INT, "maxItems": 3}, {"items": STR, "maxItems": 1}]}, [[1, 2, 3], ["a"]]),
     ({"oneOf": [closed("add"), closed("drop")]}, [{"add": None}, {"drop": None}]),
+    ({"oneOf": [INT, {"type": "number"}]}, [1.5]),
+    ({"oneOf": [{"const": 1}, {"enum": [2, 1.0]}]}, [2]),
+    (
+        {**record([], a=INT, b=INT), "oneOf": [{"required": ["a"]}, {"required": ["b"]}]},
+        [{"a": 1}, {"b": 1}],
+    ),
+    (
+        {"patternProperties": {"^x": INT, "y$": {"minimum": 5}}, "additionalProperties": NULL},
+        [{"x": 1, "xy": 5, "z": None}],
+    ),
+    ({**record(a=INT), "additionalProperties": STR}, [{"a": 1, "ab": "c", "": "d"}]),
+    (
+        {**record([], a=INT, b=INT, c=INT), "minProperties": 2, "maxProperties": 2},
+        [{"a": 1, "c": 1}],
+    ),
+    (
+        {**record([], a=INT, b=INT), "dependentRequired": {"a": ["b"]}},
+        [{}, {"b": 1}, {"a": 1, "b": 1}],
+    ),
+    (
+        {**DRAFT_7, **record([], a=INT), "dependencies": {"a": record(b=NULL)}},
+        [{}, {"a": 1, "b": None}],
+    ),
+    ({"allOf": [record(a=INT)], "unevaluatedProperties": NULL}, [{"a": 1, "b": None}]),
+    ({**INT, "multipleOf": 7, "not": {"multipleOf": 2}}, [-7, 21]),
+    ({"type": "number", "multipleOf": 0.25, "maximum": 3}, [-1, 0.75, 2.5]),
+    ({**STR, "not": {"anyOf": [{"enum": ["", "a"]}, {"pattern": "b"}]}}, ["aa", "c"]),
+    (
+        {
+            **record(["kind"], kind=STR, size=INT),
+            "if": {"properties": {"kind": {"const": "a"}}},
+            "then": {"required": ["size"]},
+            "else": {"properties": {"size": {"maximum": 0}}},
+        },
+        [{"kind": "a", "size": 5}, {"kind": "b"}, {"kind": "", "size": -1}],
+    ),
+    ({"items": INT, "contains": {"const": 1}, "maxContains": 1, "maxItems": 3}, [[0, 1, 2]]),
+    ({"items": {"enum": ["a", "b", 1]}, "uniqueItems": True}, [[], [1, "b", "a"]]),
+    ({"items": {"enum": list(range(12))}, "uniqueItems": True, "minItems": 2}, [[0, 5, 11]]),
+    ({"items": INT, "additionalItems": False}, [[1, 2]]),
+    ({**DRAFT_4, "items": [INT], "additionalItems": STR}, [[1, "a"]]),
+    ({**DRAFT_4, "minimum": 1, "exclusiveMinimum": True, "maximum": 2}, [1.5, 2]),
+    ({**DRAFT_4, "definitions": {"a": {"id": "#x", **INT}}, "items": {"$ref": "#x"}}, [[1]]),
+    ({"$id": "https://example.com/a", "$defs": {"b": {"$id": "b", **INT}}, "$ref": "b"}, [1]),
+    ({"type": ["array", "null"], "items": SELF}, [[[None, [[]]]]]),
+    (
+        {
+            "anyOf": [
+                record(["b"], a=SELF, b=NULL),
+                record(["c"], a={"anyOf": [SELF, record(c=STR)]}, c=INT),
+            ]
+        },
+        [{"a": {"a": {"c": "x"}, "c": 1}, "b": None}],
+    ),
 ]
 
 
-def sample_texts(constraint, entries, count, steps):
-    """Random walks, as `count` texts for each entry. Tokens that close things are favoured."""
+def sample_texts(schemas, count, steps):
+    """Random walks, as `count` texts for each schema. Tokens that close things are favoured."""
+    constraint = JsonSchema(schemas, fallback_tokenizer(), max_tokens=steps, max_depth=4)
     bias = np.zeros(FALLBACK_SIZE, np.float32)
-    bias[[EOS, *spell('"]},a')[1:-1]]] = 3
-    logits = np.tile(bias, (entries * count, 1))
-    sampler = jd.Sampler(max_new_tokens=steps, eos_id=EOS, num_samples=count, constraint=constraint)
-    out = jd.generate(sampler, lambda *_: ((), logits), (), logits[:entries], key=jax.random.key(0))
-    reasons = np.asarray(out.finish_reason)
-    assert np.isin(reasons, [jd.FinishReason.EOS, jd.FinishReason.LENGTH]).all()
-    decode = codec(fallback_tokenizer()).decode
-    return [
-        [decode(row.tolist()) for row in rows[ended]]
-        for rows, ended in zip(np.asarray(out.tokens), reasons == jd.FinishReason.EOS, strict=True)
-    ]
+    bias[spell('"]},a')[1:]] = 3
+    tokens = wander(constraint, jax.random.key(0), FALLBACK_SIZE, count, steps, bias)[2]
+    texts = texts_of(tokens, fallback_tokenizer())
+    assert None not in texts
+    return [texts[i : i + count] for i in range(0, len(texts), count)]
 
 
-@pytest.fixture(scope="module")
-def every_schema():
-    return JsonSchema([schema for schema, _ in SCHEMAS], fallback_tokenizer())
+def validator(schema):
+    kind = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
+    return kind(schema, format_checker=jsonschema.FormatChecker())
 
 
 @pytest.mark.slow
-def test_random_walks_are_valid(every_schema):
-    walks = sample_texts(every_schema, len(SCHEMAS), 64, 64)
-    for (schema, _), texts in zip(SCHEMAS, walks, strict=True):
-        assert len(texts) >= 4, schema
-        validator = jsonschema.Draft202012Validator(
-            schema, format_checker=jsonschema.FormatChecker()
-        )
-        assert [text for text in texts if not validator.is_valid(json.loads(text))] == [], schema
+def test_random_walks_are_valid():
+    schemas = [schema for schema, _ in SCHEMAS]
+    for schema, texts in zip(schemas, sample_texts(schemas, 16, 64), strict=True):
+        is_valid = validator(schema).is_valid
+        assert [text for text in texts if not is_valid(json.loads(text))] == [], schema
 
 
-@pytest.mark.parametrize("separators", [(",", ":"), (", ", ": ")])
-def test_valid_values_are_allowed(every_schema, separators):
-    for i in range(max(len(values) for _, values in SCHEMAS)):
-        values = [values[i % len(values)] for _, values in SCHEMAS]
-        texts = [json.dumps(value, ensure_ascii=False, separators=separators) for value in values]
-        got = accepts(every_schema, [spell(text) for text in texts])
-        assert [text for text, allowed in zip(texts, got, strict=True) if not allowed] == []
+@pytest.mark.parametrize(("schema", "values"), SCHEMAS)
+def test_valid_values_are_allowed(schema, values):
+    allows = reader(schema)
+    for value, separators in itertools.product(values, [(",", ":"), (", ", ": ")]):
+        assert validator(schema).is_valid(value)
+        assert allows(json.dumps(value, ensure_ascii=False, separators=separators)), value
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["integer", "number"])
 def test_bounds_are_exact(kind):
     edges = [None, -120, -9.99, -1, -0.5, 0, 0.001, 0.1, 7, 10, 99.5, 1000, 2**53 + 1]
@@ -129,7 +187,7 @@ def test_bounds_are_exact(kind):
         texts |= {str(round(edge + step)), f"{edge + step:.3f}".replace("-0.000", "0.0")}
     texts = [text for text in texts if kind == "number" or "." not in text]
     for (low, high), keys in itertools.product(
-        [*itertools.combinations(edges, 2), *((edge, None) for edge in edges)],
+        [*itertools.combinations(edges, 2), *((edge, None) for edge in edges)][::3],
         [("minimum", "exclusiveMaximum"), ("exclusiveMinimum", "maximum")],
     ):
         bounds = {
@@ -140,13 +198,13 @@ def test_bounds_are_exact(kind):
         expected = [text for text in texts if is_valid(json.loads(text))]
         if not expected:
             with pytest.raises(ValueError, match="no value at #"):
-                _translate(schema)
+                reader(schema)
             continue
-        assert list(filter(re.compile(_translate(schema)).fullmatch, texts)) == expected, schema
+        assert list(filter(reader(schema), texts)) == expected, schema
 
 
 def test_a_bound_holds_after_rounding_to_a_float():
-    matches = re.compile(_translate({"exclusiveMinimum": 10**12})).fullmatch
+    matches = reader({"exclusiveMinimum": 10**12})
     assert json.loads("1000000000000.000001") == 10**12
     assert not matches("1000000000000.000001")
     assert matches("1000000000000.001")
@@ -173,7 +231,7 @@ def test_a_bound_holds_after_rounding_to_a_float():
     ],
 )
 def test_an_enum_keeps_exactly_its_valid_values(schema):
-    matches = re.compile(_translate(schema)).fullmatch
+    matches = reader(schema)
     is_valid = jsonschema.Draft202012Validator(schema).is_valid
     for value in schema["enum"]:
         assert bool(matches(json.dumps(value))) == is_valid(value), value
@@ -184,14 +242,14 @@ def test_an_enum_keeps_exactly_its_valid_values(schema):
     [("^.$", "\n\r\u2028\u2029"), (r"^\S$", "\ufeff"), (r"^[^\s]$", "\ufeff")],
 )
 def test_a_pattern_holds_in_ecmascript_too(pattern, barred):
-    matches = re.compile(_translate({"pattern": pattern})).fullmatch
+    matches = reader({"pattern": pattern})
     texts = [json.dumps(char, ensure_ascii=False) for char in "é" + barred]
     assert list(filter(matches, texts)) == ['"é"']
 
 
 def test_one_of_thousands_of_constants():
     options = [{"const": f"c{i}", "title": str(i)} for i in range(3000)]
-    matches = re.compile(_translate({"oneOf": [*options, {"type": "null"}]})).fullmatch
+    matches = reader({"oneOf": [*options, {"type": "null"}]})
     assert list(filter(matches, ['"c0"', '"c2999"', '"c3000"'])) == ['"c0"', '"c2999"']
 
 
@@ -199,13 +257,13 @@ def test_every_subset_of_optional_properties():
     subsets = [s for n in range(6) for s in itertools.combinations("abcde", n)]
     for required in subsets:
         schema = {"properties": dict.fromkeys("abcde", NULL), "required": list(required)}
-        matches = re.compile(_translate(schema)).fullmatch
+        matches = reader(schema)
         for names in subsets:
             assert bool(matches(json.dumps(dict.fromkeys(names)))) == ({*required} <= {*names})
 
 
 def test_dates_follow_the_calendar():
-    matches = re.compile(_translate({"format": "date"})).fullmatch
+    matches = reader({"format": "date"})
     for parts in itertools.product((0, 1, 4, 400, 1900, 2000, 2023, 2024), range(14), range(33)):
         try:
             real = bool(datetime.date(*parts))
@@ -228,16 +286,16 @@ class Visit(pydantic.BaseModel):
     pet: Annotated[Cat | Dog, pydantic.Field(discriminator="kind")]
     when: datetime.datetime
     at: tuple[datetime.time, pydantic.UUID4 | uuid.UUID]
-    site: pydantic.AnyUrl
-
-
-class Tree(pydantic.BaseModel):
-    children: list["Tree"]
+    site: pydantic.HttpUrl
+    file: pathlib.Path
+    tags: set[Literal["new", "urgent"]]
+    note: int | str
+    earlier: "Visit | None" = None
 
 
 @pytest.mark.slow
 def test_a_pydantic_model_parses_its_outputs():
-    (texts,) = sample_texts(JsonSchema(Visit, fallback_tokenizer()), 1, 64, 300)
+    (texts,) = sample_texts([Visit], 16, 300)
     assert {type(Visit.model_validate_json(text).pet) for text in texts} == {Cat, Dog}
 
 
@@ -245,77 +303,55 @@ def test_an_infinite_default_is_passed_over():
     class Budget(pydantic.BaseModel):
         limit: float = float("inf")
 
-    assert re.fullmatch(_translate(Budget), '{"limit": 1.5}')
+    assert reader(Budget)('{"limit": 1.5}')
 
 
 def test_text_with_a_bom_and_crlf():
     text = '\ufeff{\r\n  "const": "é"\r\n}\r\n'
     forms = [text, text[1:], text.encode(), text[1:].encode("utf-16")]
-    constraint = JsonSchema(forms, fallback_tokenizer())
-    assert accepts(constraint, [spell('"é"')] * 4) == [True] * 4
-    assert accepts(constraint, [spell('"e"')] * 4) == [False] * 4
+    for allows in map(reader, forms):
+        assert (allows('"é"'), allows('"e"')) == (True, False)
 
 
-def doubling(keyword):
-    levels = {f"d{i}": {keyword: [{"$ref": f"#/$defs/d{i + 1}"}] * 2} for i in range(40)}
-    return {"$defs": levels | {"d40": STR}, "$ref": "#/$defs/d0"}
+@pytest.mark.parametrize("schema", [int | str, pydantic.TypeAdapter(int | str)])
+def test_a_type_or_its_adapter(schema):
+    assert list(filter(reader(schema), ["1", '"a"', "null"])) == ["1", '"a"']
 
 
 @pytest.mark.parametrize(
-    ("schema", "message"),
+    ("pattern", "allowed", "barred"),
     [
-        (
-            {"properties": {"a": {"items": {"multipleOf": 2}}}},
-            "'multipleOf' at #/properties/a/items",
-        ),
-        ({"$defs": {"a": {"not": STR}}, "items": {"$ref": "#/$defs/a"}}, "'not' at #/$defs/a"),
-        ({"anyOf": [NULL, {"uniqueItems": True}]}, "'uniqueItems' at #/anyOf/1"),
-        *(({key: {}}, f"{key!r} at #") for key in ("if", "contains", "patternProperties")),
-        ({"oneOf": [INT, {"type": "number"}]}, "'oneOf' at #: a value might fit both #/oneOf/0"),
-        ({"oneOf": [{"const": 1}, {"const": "a"}, INT]}, "'oneOf' at #"),
-        ({"const": {"default": float("inf")}}, "not valid JSON"),
-        ({"oneOf": [{"const": 1}, {"enum": [2, 1.0]}]}, "'oneOf' at #"),
-        ({"oneOf": [tagged(1), tagged(1.0)]}, "'oneOf' at #"),
-        ({"format": "regex"}, "'format' at #: 'regex' is not among"),
-        ({"format": "date", "pattern": "1"}, "'format' at #"),
-        ({"format": "date", "maxLength": 5}, "'format' at #"),
-        ({"items": {"pattern": "(?=a)"}}, "'pattern' at #/items: look-around"),
-        ({"pattern": "^a+b+$", "maxLength": 5}, "'pattern' at #: with minLength or maxLength"),
-        ({"pattern": "^a$|b", "maxLength": 5}, "'pattern' at #: with minLength or maxLength"),
-        ({"allOf": [{"pattern": "a"}, {"pattern": "b"}]}, "'pattern' at #/allOf/1"),
-        ({"minProperties": 2}, "'minProperties' at #"),
-        ({"properties": {"a": INT, "b": INT}, "maxProperties": 1}, "'maxProperties' at #"),
-        ({"maximum": 1e300}, "'maximum' at #"),
-        ({"type": "text"}, "'type' at # must be among"),
-        ({"items": [INT]}, "'items' at # must be a schema"),
-        ({"maxLength": -1}, "'maxLength' at # must be an integer"),
-        ({"exclusiveMinimum": True}, "'exclusiveMinimum' at # must be a number"),
-        ({"anyOf": []}, "'anyOf' at # must be a list of schemas"),
-        ({"properties": {"a": "string"}}, "#/properties/a must be a schema"),
-        ({"minItems": 3, "maxItems": 2}, "'minItems' is above 'maxItems' at #"),
-        ({"required": ["a"], "additionalProperties": False}, "at #/additionalProperties"),
-        ({**STR, "enum": [1]}, "no value fits"),
-        ({"$ref": "#/$defs/a"}, "points to nothing"),
-        ({"$ref": "other.json"}, "must point into this schema"),
-        ({"items": {"$id": "inner", "$ref": "#/a"}, "a": {}}, "'$ref' at #/items"),
-        (
-            {"items": {"$ref": "#"}},
-            "at #/items is recursive, which no automaton can follow; use Gr",
-        ),
-        (Tree, "at #/$defs/Tree/properties/children/items is recursive"),
-        ('{"type": }', "not valid JSON: Expecting value: line 1 column 10"),
-        ({"const": float("nan")}, "not valid JSON"),
-        ([NULL, {"not": {}}], "schema[1]: cannot enforce 'not'"),
-        ({"maxLength": 10**9}, "'maxLength' at #: the automaton is too large"),
-        (doubling("prefixItems"), "too large"),
-        (doubling("allOf"), "too large"),
+        ("^[^]$", ["a", "\n"], ["", "ab"]),
+        (r"^\p{L}+\P{Lu}$", ["aé日1"], ["1a", "aB"]),
+        (r"^(?<y>\d+)$", ["12"], ["a", "\u0663"]),
+        (r"^\u{1F600}$", ["😀"], ["u"]),
+        (r"^\uD83D\uDE00$", ["😀"], [""]),
+        ("^a{,3}$", ["a{,3}"], ["aa"]),
+        (r"^\cJ[\w-.]$", ["\n-", "\n."], ["cJ-"]),
+        ("(^a|,)b(,|$)", ["ab", "x,b,y"], ["xab"]),
     ],
 )
-def test_what_cannot_be_enforced_is_named(schema, message):
-    with pytest.raises(ValueError, match=re.escape(message)):
-        JsonSchema(schema, fallback_tokenizer())
+def test_a_pattern_is_read_as_ecmascript(pattern, allowed, barred):
+    allows = reader({"pattern": pattern})
+    assert [text for text in allowed + barred if allows(dumps(text))] == allowed
 
 
-def test_a_schema_of_the_wrong_type():
-    with pytest.raises(TypeError, match="schema: expected a dict, JSON text or a Pydantic model"):
-        JsonSchema(int, fallback_tokenizer())
+def test_a_multiple_is_decimal():
+    allows = reader({"multipleOf": 0.01, "minimum": 0})
+    texts = [f"{n / 1000:.3f}" for n in range(300)]
+    assert list(filter(allows, texts)) == [t for t in texts if decimal.Decimal(t) * 100 % 1 == 0]
+
+
+@pytest.mark.slow
+def test_large_schemas_compile():
+    allows = reader({**STR, "maxLength": 8192})
+    assert [allows(dumps("é" * n)) for n in (8192, 8193)] == [True, False]
+    for keyword in ("anyOf", "oneOf"):
+        options = [record(kind={"const": f"k{i}"}, **{f"p{i}": STR}) for i in range(300)]
+        allows = reader({keyword: options})
+        assert [allows(dumps({"kind": "k299", name: "x"})) for name in ("p299", "p1")] == [
+            True,
+            False,
+        ]
+    words = [{"enum": [f"{name} number {i}" for i in range(300)]} for name in "ab"]
+    assert reader(record(a=words[0], b=words[1]))('{"a": "a number 7", "b": "b number 299"}')

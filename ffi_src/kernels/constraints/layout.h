@@ -1,0 +1,43 @@
+// Where each field lies in the int32 arrays of a Regex or a JsonSchema. An address is an index into
+// one. jaxdecode/constraints/_compile/tables/layout.py writes these fields, and describes them.
+#pragma once
+
+namespace jaxdecode::automaton {
+
+constexpr int kFar = 1 << 30;
+constexpr int kActionBits = 3;
+constexpr int kTokenFrames = 8;
+constexpr int kNoText = -1, kEos = -2;
+
+enum Action { kMove = 1, kCount, kSpace, kCall, kReturn };
+
+namespace words {
+enum { kDigest, kSize, kMaskWords, kSpans, kFirstSpans, kEosMask, kWholeMask, kAtMost, kLongest };
+}
+namespace table {
+enum { kStart, kDigest, kSpaces, kMaxDepth, kSize, kEnd };
+}
+namespace record {
+enum { kHead, kCap, kShortest, kShortestDepth, kShallowest, kShallowestDepth, kPlan, kEnd };
+}
+namespace plan {
+enum {
+  kList,
+  kListSize,
+  kReady,
+  kReach,
+  kNearest,
+  kFarthest,
+  kFarthestWhole,
+  kDeepest,
+  kLowestCap,
+  kHighestCap
+};
+}
+namespace row {
+enum { kEntry, kLeft, kState, kCount, kSpaces, kHeight, kDepth, kBeyond, kEnd };
+}
+
+constexpr int kDead = table::kEnd, kEnded = kDead + record::kEnd, kOpening = kEnded + record::kEnd;
+
+}  // namespace jaxdecode::automaton

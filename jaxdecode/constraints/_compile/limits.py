@@ -1,0 +1,31 @@
+"""The stated limits on a pattern or a schema, which bound the time and memory of compiling it."""
+
+MAX_PATTERN_STATES = 65_000
+MAX_STATES = 150_000
+MAX_STEPS = 4_000_000
+MAX_GROUP_NESTING = 100
+MAX_SCHEMA_NESTING = 256
+MAX_SCHEMA_VALUES = 500_000
+MAX_ALTERNATIVES = 20_000
+MAX_TABLE_WORDS = 2**26
+MAX_DEPTH = 512
+MAX_WHITESPACE = 1024
+
+
+class TooLarge(ValueError):
+    def __init__(self, reason: str) -> None:
+        super().__init__(
+            f"the automaton is too large: {reason}. Lower the largest counts, or use Grammar"
+        )
+
+
+class Effort:
+    """Counts the steps of one compilation. A step is about a microsecond, and a few words."""
+
+    def __init__(self) -> None:
+        self.steps = 0
+
+    def spend(self, steps: int) -> None:
+        self.steps += steps
+        if self.steps > MAX_STEPS:
+            raise TooLarge(f"compiling it takes more than {MAX_STEPS:,} steps")

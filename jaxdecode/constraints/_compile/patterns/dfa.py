@@ -1,0 +1,279 @@
+"""Deterministic automata over characters: made from a pattern's tree, and combined as sets."""
+
+import dataclasses
+import functools
+import itertools
+import sys
+from collections.abc import Callable, Hashable, Iterable
+from typing import TypeVar
+
+from jaxdecode.constraints._compile.limits import MAX_PATTERN_STATES, Effort, TooLarge
+from jaxdecode.constraints._compile.patterns.characters import SCALARS, Ranges, overlay
+from jaxdecode.constraints._compile.patterns.syntax import (
+    Anchor,
+    Chain,
+    Either,
+    OneOf,
+    Repeat,
+    Tree,
+)
+
+Edges = tuple[tuple[int, int, int], ...]  # Sorted, disjoint (lowest, highest, target).
+_Key = TypeVar("_Key", bound=Hashable)
+
+# Merging equal states only saves room, so it is given up where it would take long.
+_MERGE_STEPS = 40_000
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Dfa:
+    """State 0 is the start. Every state can reach a match, unless there is no match at all."""
+
+    edges: list[Edges]
+    accepting: list[bool]
+
+    def __bool__(self) -> bool:
+        return bool(self.edges[0]) or self.accepting[0]
+
+    def matches(self, text: str) -> bool:
+        state = 0
+        for code in map(ord, text):
+            state = next((to for low, high, to in self.edges[state] if low <= code <= high), -1)
+            if state < 0:
+                return False
+        return self.accepting[state]
+
+    def filled(self, state: int) -> list[tuple[int, int]]:
+        """The last character and the target of each run, with a target of -1 for the gaps."""
+        runs = [(-1, -1)]
+        for low, high, target in self.edges[state] if state >= 0 else ():
+            runs += [(low - 1, -1)] * (low - 1 > runs[-1][0]) + [(high, target)]
+        return [*runs[1:], (sys.maxunicode, -1)]
+
+    @functools.cached_property
+    def shortest(self) -> int:
+        depth, reached = {0: 0}, [0]
+        for state in reached:
+            if self.accepting[state]:
+                return depth[state]
+            for _, _, target in self.edges[state]:
+                if target not in depth:
+                    depth[target] = depth[state] + 1
+                    reached.append(target)
+        return 0
+
+    @functools.cached_property
+    def longest(self) -> float:
+        """The length of the longest match, which is infinite if there is a cycle."""
+        targets = [{target for _, _, target in edges} for edges in self.edges]
+        waiting, depth = [0] * len(targets), [0] * len(targets)
+        for target in itertools.chain(*targets):
+            waiting[target] += 1
+        ready = [] if waiting[0] else [0]
+        for state in ready:
+            for target in targets[state]:
+                depth[target] = max(depth[target], depth[state] + 1)
+                waiting[target] -= 1
+                if not waiting[target]:
+                    ready.append(target)
+        return max(depth) if len(ready) == len(targets) else float("inf")
+
+
+def explore(
+    start: _Key,
+    step: Callable[[_Key], Iterable[tuple[int, int, _Key]]],
+    accepts: Callable[[_Key], bool],
+    effort: Effort,
+) -> Dfa:
+    """The automaton whose states are the keys that `step` reaches from `start`."""
+    numbers, keys, edges = {start: 0}, [start], []
+    for key in keys:
+        row = []
+        for low, high, target in step(key):
+            if (number := numbers.setdefault(target, len(keys))) == len(keys):
+                keys.append(target)
+            row.append((low, high, number))
+        edges.append(tuple(row))
+        effort.spend(5 + 2 * len(row))
+        if len(keys) > MAX_PATTERN_STATES:
+            raise TooLarge(f"it has more than {MAX_PATTERN_STATES:,} states for one pattern")
+    return _merged(_trimmed(edges, [accepts(key) for key in keys]), effort)
+
+
+def _renamed(edges: Edges, names: dict[int, int] | list[int]) -> Edges:
+    """The edges with other targets. Neighbours that now agree are joined, and -1 is dropped."""
+    row: list[tuple[int, int, int]] = []
+    for low, high, old in edges:
+        if (target := names[old]) < 0:
+            continue
+        if row and row[-1][2] == target and row[-1][1] == low - 1:
+            low = row.pop()[0]
+        row.append((low, high, target))
+    return tuple(row)
+
+
+def _trimmed(edges: list[Edges], accepting: list[bool]) -> Dfa:
+    sources: list[set[int]] = [set() for _ in edges]
+    for state, row in enumerate(edges):
+        for _, _, target in row:
+            sources[target].add(state)
+    pending = list(itertools.compress(itertools.count(), accepting))
+    live = set(pending)
+    for state in pending:
+        pending += sources[state] - live
+        live |= sources[state]
+    if not live:
+        return Dfa([()], [False])
+    kept, names = sorted(live), [-1] * len(edges)
+    for number, state in enumerate(kept):
+        names[state] = number
+    return Dfa([_renamed(edges[state], names) for state in kept], [accepting[s] for s in kept])
+
+
+def _merged(dfa: Dfa, effort: Effort) -> Dfa:
+    """Moore's algorithm: splits the states into ever finer classes, until none splits."""
+    classes, count = list(map(int, dfa.accepting)), 0
+    size = len(classes) + sum(map(len, dfa.edges))
+    for _ in range(_MERGE_STEPS // size):
+        effort.spend(size // 2)
+        found: dict[tuple[int, Edges], int] = {}
+        rows = zip(classes, dfa.edges, strict=True)
+        classes = [found.setdefault((own, _renamed(row, classes)), len(found)) for own, row in rows]
+        if len(found) == len(classes):
+            break
+        if len(found) == count:
+            members = dict(zip(classes, itertools.count())).values()
+            edges = [_renamed(dfa.edges[state], classes) for state in members]
+            return Dfa(edges, [dfa.accepting[state] for state in members])
+        count = len(found)
+    return dfa
+
+
+def combine(left: Dfa, right: Dfa, keep: Callable[[bool, bool], bool], effort: Effort) -> Dfa:
+    """The texts for which `keep(left matches, right matches)` holds. One of them must match."""
+    # State -1 of each is where it has failed.
+    filled = [functools.cache(side.filled) for side in (left, right)]
+    alone = keep(True, False), keep(False, True)
+
+    def step(pair: tuple[int, int]) -> Iterable[tuple[int, int, tuple[int, int]]]:
+        ours, theirs = filled[0](pair[0]), filled[1](pair[1])
+        effort.spend(len(ours) + len(theirs))
+        i = j = low = 0
+        while low <= sys.maxunicode:
+            (our_end, a), (their_end, b) = ours[i], theirs[j]
+            high = our_end if our_end < their_end else their_end
+            if (a >= 0 and (b >= 0 or alone[0])) or (b >= 0 and alone[1]):
+                yield low, high, (a, b)
+            i, j, low = i + (our_end == high), j + (their_end == high), high + 1
+
+    def accepts(pair: tuple[int, int]) -> bool:
+        a, b = pair
+        return keep(a >= 0 and left.accepting[a], b >= 0 and right.accepting[b])
+
+    return explore((0, 0), step, accepts, effort)
+
+
+def both(left: Dfa, right: Dfa, effort: Effort) -> Dfa:
+    return combine(left, right, lambda a, b: a and b, effort)
+
+
+def either(left: Dfa, right: Dfa, effort: Effort) -> Dfa:
+    return combine(left, right, lambda a, b: a or b, effort)
+
+
+def minus(left: Dfa, right: Dfa, effort: Effort) -> Dfa:
+    return combine(left, right, lambda a, b: a and not b, effort)
+
+
+def of_texts(texts: Iterable[str], effort: Effort) -> Dfa:
+    words = [Chain([OneOf(((code, code),)) for code in map(ord, text)]) for text in texts]
+    return of_tree(Either(list(words)), effort)
+
+
+class _Nfa:
+    """Thompson's construction, back to front. Node 0 is the match."""
+
+    def __init__(self, effort: Effort, narrow: Callable[[Ranges], Ranges]) -> None:
+        self.effort, self.narrow = effort, functools.cache(narrow)
+        self.tests: list[Ranges | Anchor | None] = [None]
+        self.targets: list[list[int]] = [[]]
+
+    def node(self, test: Ranges | Anchor | None, targets: list[int]) -> int:
+        self.tests.append(test)
+        self.targets.append(targets)
+        return len(self.tests) - 1
+
+    def add(self, tree: Tree, then: int) -> int:
+        """The node from which a match of `tree` leads to `then`."""
+        self.effort.spend(4)
+        match tree:
+            case OneOf(ranges):
+                return self.node(self.narrow(ranges), [then])
+            case Anchor():
+                return self.node(tree, [then])
+            case Either(options):
+                firsts = [self.add(option, then) for option in options]
+                return firsts[0] if len(firsts) == 1 else self.node(None, firsts)
+            case Chain(parts):
+                for part in reversed(parts):
+                    then = self.add(part, then)
+                return then
+            case Repeat(part, low, high):
+                first = self.node(None, [then])
+                if high is None:
+                    self.targets[first].append(self.add(part, first))
+                for _ in range(0 if high is None else high - low):
+                    first = self.node(None, [self.add(part, first), then])
+                for _ in range(low):
+                    first = self.add(part, first)
+                return first
+
+    def closure(self, nodes: frozenset[int], at_start: bool = False) -> frozenset[int]:
+        """The nodes that read a character, or match, which `nodes` reach without reading one."""
+        found, pending = set(), [(node, False) for node in nodes]
+        seen = set(pending)
+        for node, ended in pending:
+            test = self.tests[node]
+            if not node or (isinstance(test, tuple) and not ended):
+                found.add(node)
+            elif test is None or test is Anchor.END or (test is Anchor.START and at_start):
+                for target in self.targets[node]:
+                    if (item := (target, ended or test is Anchor.END)) not in seen:
+                        seen.add(item)
+                        pending.append(item)
+        self.effort.spend(len(pending))
+        return frozenset(found)
+
+
+def of_tree(
+    tree: Tree, effort: Effort, narrow: Callable[[Ranges], Ranges] = tuple, search: bool = False
+) -> Dfa:
+    """The texts that match as a whole, or with `search` anywhere inside.
+
+    `narrow` may take characters out of each set.
+    """
+    nfa = _Nfa(effort, narrow)
+    anything = Repeat(OneOf(SCALARS), 0, None) if search else Chain([])
+    after = nfa.add(anything, 0)
+    first = nfa.add(Chain([anything, tree]), after)
+    matched = nfa.closure(frozenset([after]))
+
+    @functools.cache
+    def closure(nodes: frozenset[int], at_start: bool = False) -> frozenset[int]:
+        found = nfa.closure(nodes, at_start)
+        # Once a search has found a match, the others that are under way do not matter.
+        return matched if search and matched <= found else found
+
+    def step(nodes: frozenset[int]) -> Iterable[tuple[int, int, frozenset[int]]]:
+        spans = [
+            (low, high, nfa.targets[node][0])
+            for node in nodes
+            if isinstance(ranges := nfa.tests[node], tuple)
+            for low, high in ranges
+        ]
+        effort.spend(len(spans))
+        pieces = overlay(spans)
+        effort.spend(sum(len(targets) for _, _, targets in pieces) // 4)
+        return [(low, high, closure(targets)) for low, high, targets in pieces]
+
+    return explore(closure(frozenset([first]), True), step, lambda nodes: 0 in nodes, effort)

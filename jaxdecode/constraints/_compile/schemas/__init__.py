@@ -1,0 +1,1 @@
+"""From a JSON schema to a machine: `reader`, `terms`, `exclusion`, `values`, `builder`."""

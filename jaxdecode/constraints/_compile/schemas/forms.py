@@ -1,0 +1,139 @@
+"""What is left of a schema once its logic is resolved: values, and the forms that each may take.
+
+An array or an object is a small automaton over its members. Its states are tuples of integers.
+"""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from jaxdecode.constraints._compile.patterns.dfa import Dfa
+from jaxdecode.constraints._compile.patterns.spelling import Spelling
+
+Progress = tuple[int, ...]
+
+
+@dataclasses.dataclass(eq=False)
+class Value:
+    number: int
+    path: str
+    # Each form, or why there is none, with the path of the option that it comes of.
+    options: "list[tuple[str, Form | ValueError]]" = dataclasses.field(default_factory=list)
+    forms: "list[Form]" = dataclasses.field(default_factory=list)  # Those that can be written.
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Bare:
+    """Numbers, `true`, `false` and `null`."""
+
+    spelling: Spelling
+
+
+@dataclasses.dataclass(frozen=True)
+class Text:
+    """Listed strings, or those of an automaton with at most `high` characters."""
+
+    texts: Dfa | tuple[str, ...]
+    high: float = float("inf")
+
+    @property
+    def longest(self) -> float:
+        return self.texts.longest if isinstance(self.texts, Dfa) else max(map(len, self.texts))
+
+
+class Member(NamedTuple):
+    value: Value
+    path: str
+    key: Spelling | None = None  # An object's, up to its closing quote.
+    marks: tuple[int, ...] = ()  # The tallies of an array to which it adds.
+
+
+Needs = list[tuple[int, list[Value]]]  # So many of these values must have a form.
+
+
+@dataclasses.dataclass(eq=False)
+class Array:
+    """`places[i]` holds the options for item `i`, and the last serves all later items."""
+
+    places: list[list[Member]]
+    low: int
+    high: float
+    tallies: tuple[tuple[int, float], ...] = ()  # The range of each, for `contains` and sets.
+    in_order: bool = False  # Whether an item also uses up the tallies before its own.
+    nests: bool = False  # Whether it counts towards `max_depth`.
+
+    @property
+    def members(self) -> list[Member]:
+        return [member for place in self.places for member in place]
+
+    @property
+    def start(self) -> Progress:
+        return (0,) * (1 + len(self.tallies))
+
+    def needs(self) -> Needs:
+        needs = [(1, [member.value for member in place]) for place in self.places[: self.low]]
+        for i, (low, _) in enumerate(self.tallies):
+            needs += [(1, [m.value for m in self.members if i in m.marks])] if low else []
+        return needs
+
+    def steps(self, progress: Progress, counted: bool) -> Iterator[tuple[Member, Progress]]:
+        """With `counted`, the device keeps to `high`, so the states need not."""
+        index, *tallies = progress
+        if index >= self.high:
+            return
+        last = max(len(self.places) - 1, self.low)
+        after = index + 1 if index < last or not (counted or self.high == float("inf")) else index
+        for member in self.places[min(index, len(self.places) - 1)]:
+            if member.value.forms and all(tallies[i] < self.tallies[i][1] for i in member.marks):
+                new = list(tallies)
+                for i in range(member.marks[0] + 1) if self.in_order else member.marks:
+                    low, high = self.tallies[i]
+                    new[i] = int(min(new[i] + 1, low if high == float("inf") else high))
+                yield member, (after, *new)
+
+    def closes(self, progress: Progress) -> bool:
+        tallies = zip(progress[1:], self.tallies, strict=True)
+        return progress[0] >= self.low and all(count >= low for count, (low, _) in tallies)
+
+
+@dataclasses.dataclass(eq=False)
+class Object:
+    """The `listed` members come in their order, and then any number of `others`."""
+
+    listed: list[Member]
+    required: frozenset[int]
+    others: list[Member]
+    low: int = 0
+    high: float = float("inf")
+    nests: bool = False
+    start = (0, 0)  # The next listed member, and the number of members if that matters.
+
+    @property
+    def members(self) -> list[Member]:
+        return self.listed + self.others
+
+    def needs(self) -> Needs:
+        needs = [(1, [self.listed[i].value]) for i in sorted(self.required)]
+        return [*needs, (self.low, [member.value for member in self.members])]
+
+    def steps(self, progress: Progress, counted: bool) -> Iterator[tuple[Member, Progress]]:
+        position, count = progress
+        to_come = sum(i >= position for i in self.required)
+        after = count + 1 if self.high < float("inf") else min(count + 1, self.low)
+        for i in range(position, len(self.listed)):
+            fits = count + to_come + (i not in self.required) <= self.high
+            enough = count + len(self.listed) - i + bool(self.others) >= self.low
+            if self.listed[i].value.forms and fits and enough:
+                yield self.listed[i], (i + 1, after)
+            if i in self.required:
+                return
+        # Other names might repeat, so only the first of them counts towards the least number.
+        if self.low <= count + 1 <= self.high:
+            yield from ((m, (len(self.listed), after)) for m in self.others if m.value.forms)
+
+    def closes(self, progress: Progress) -> bool:
+        return progress[0] > max(self.required, default=-1) and progress[1] >= self.low
+
+
+Container = Array | Object
+Form = Bare | Text | Container

@@ -1,0 +1,91 @@
+"""Where each field lies in the int32 arrays that the device reads.
+
+`ffi_src/kernels/constraints/layout.h` has the same fields. An address is an index into the array.
+"""
+
+from enum import IntEnum
+
+FAR = 2**30  # The distance of a state from which there is no way to the end.
+ACTION_BITS = 3  # An edge is `target << ACTION_BITS | action`, or 0 where there is none.
+TOKEN_FRAMES = 8  # One token may open this many strings, arrays and objects inside each other.
+NO_TEXT, EOS = -1, -2  # In place of the length of a token that has no bytes.
+
+
+class Words(IntEnum):
+    """The head of a vocabulary. Masks have `MASK_WORDS` words."""
+
+    DIGEST = 0
+    SIZE = 1
+    MASK_WORDS = 2
+    SPANS = 3  # the address of each token's first byte, counted in bytes, and its length
+    FIRST_SPANS = 4  # the same, for a token that opens the text
+    EOS_MASK = 5
+    WHOLE_MASK = 6  # the tokens that split no character
+    AT_MOST = 7  # for each n, the address of the mask of tokens with at most n characters
+    LONGEST = 8  # the last such n
+    END = 9
+
+
+class Table(IntEnum):
+    """The head of a pattern's or schema's table. A table of zeros allows everything."""
+
+    START = 0  # the address of the state
+    DIGEST = 1  # of its vocabulary
+    SPACES = 2
+    MAX_DEPTH = 3
+    SIZE = 4  # without padding
+    END = 5
+
+
+class Record(IntEnum):
+    """A state, which its edges follow, or a site, which its return states follow.
+
+    A distance is the number of tokens that suffices to finish the routine, from the state or from
+    the site's return. The shortest way may nest deeper than the shallowest.
+    """
+
+    HEAD = 0  # a state's `lowest byte | highest << 8 | accepting << 16`; a site's entry
+    CAP = 1  # a state's cap; whether a site nests
+    SHORTEST = 2
+    SHORTEST_DEPTH = 3
+    SHALLOWEST = 4
+    SHALLOWEST_DEPTH = 5
+    PLAN = 6
+    END = 7
+
+
+class Plan(IntEnum):
+    """How a state's mask is made: listed tokens are walked, and ready ones mostly need not be.
+
+    The last six fields bound the states in which the ready tokens end.
+    """
+
+    LIST = 0
+    LIST_SIZE = 1
+    READY = 2  # the address of a mask; 0 for none, or -1 if every token has to be walked
+    REACH = 3  # that mask holds only for tokens of at most so many characters
+    NEAREST = 4
+    FARTHEST = 5
+    FARTHEST_WHOLE = 6  # among tokens that split no character
+    DEEPEST = 7
+    LOWEST_CAP = 8
+    HIGHEST_CAP = 9
+    END = 10
+
+
+class Row(IntEnum):
+    """A row's state. The stack follows, with a site and the caller's count for each frame."""
+
+    ENTRY = 0
+    LEFT = 1  # tokens of its budget
+    STATE = 2
+    COUNT = 3
+    SPACES = 4
+    HEIGHT = 5
+    DEPTH = 6
+    BEYOND = 7  # the distance from the end of this routine to the end of the text
+    END = 8
+
+
+# The first two states have no edges, so these addresses are the same in every table.
+DEAD, ENDED, OPENING = (Table.END + i * Record.END for i in range(3))

@@ -1,0 +1,63 @@
+"""A pattern or a schema of its own for each batch entry."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxdecode._core.checks import static_int
+from jaxdecode._core.pytree import pytree
+from jaxdecode.constraints._automata.automaton import NO_BUDGET, UNIT, Automaton
+from jaxdecode.constraints._compile.limits import MAX_TABLE_WORDS
+from jaxdecode.constraints._compile.tables.layout import Table
+from jaxdecode.constraints._json_schema import JsonSchema
+from jaxdecode.constraints._regex import Regex
+
+_ROOM_FOR_A_VOCABULARY = 2**22  # Words. Gemma's 262,144 tokens take about half.
+
+
+@pytree
+class Each(Automaton):
+    """Gives each batch entry its own `Regex` or `JsonSchema`, with that one's own options.
+
+    Args:
+      constraints: one for each entry, all with the same tokenizer and `eos_id`. None leaves an
+        entry free.
+      capacity: the size of each entry's table, in units of 256 bytes, which is roughly a state. By
+        default it is 4096, or more if an entry needs it. Entries can be replaced by any that fit,
+        and nothing recompiles.
+    """
+
+    def __init__(
+        self, constraints: Sequence[Regex | JsonSchema | None], *, capacity: int | None = None
+    ) -> None:
+        if not isinstance(constraints, list | tuple):
+            raise TypeError(f"constraints must be a list, got {constraints!r:.60}")
+        if not constraints:
+            raise ValueError("constraints must have one item for each batch entry, got none")
+        if capacity is not None:
+            capacity = static_int("capacity", capacity, 1, MAX_TABLE_WORDS // UNIT)
+        given = [part for part in constraints if part is not None]
+        for i, part in enumerate(constraints):
+            name = f"constraints[{i}]"
+            if part is not None and not isinstance(part, Regex | JsonSchema):
+                raise TypeError(f"{name} must be a Regex, a JsonSchema or None, got {part!r:.60}")
+            if part is not None and part._entries.size > 1:
+                raise ValueError(f"{name} must have one pattern or schema, and one max_tokens")
+            if part is not None and part._digest != given[0]._digest:
+                raise ValueError(f"{name} must have the tokenizer and eos_id of the others")
+
+        if given:
+            self._vocabulary, self._digest = given[0]._vocabulary, given[0]._digest
+            self._eos, self._largest_id = given[0]._eos, given[0]._largest_id
+        else:
+            self._vocabulary = jnp.zeros(_ROOM_FOR_A_VOCABULARY, jnp.int32)
+        free = np.zeros(Table.END, np.int32)
+        tables = [free if part is None else part._tables for part in constraints]
+        budgets = [
+            np.int32(NO_BUDGET) if c is None else c.max_tokens.reshape(()) for c in constraints
+        ]
+        traced = any(isinstance(budget, jax.core.Tracer) for budget in budgets)
+        frames = max([0, *(part._frames for part in given)])
+        self._hold(tables, (jnp if traced else np).stack(budgets), frames, True, capacity)

@@ -1,0 +1,107 @@
+"""What `JsonSchema` cannot enforce is named, or with `strict=False` left out."""
+
+import functools
+import re
+
+import jax
+import pytest
+from support.automata import INT, NULL, SELF, STR, reader, record
+from support.constraints import fallback_tokenizer
+
+from jaxdecode.constraints import JsonSchema
+
+SET = {"type": "array", "items": STR, "uniqueItems": True}
+
+
+def doubling(make):
+    levels = {f"d{i}": make([{"$ref": f"#/$defs/d{i + 1}"}] * 2) for i in range(40)}
+    return {"$defs": levels | {"d40": STR}, "$ref": "#/$defs/d0"}
+
+
+def nested(count, wrap):
+    return functools.reduce(lambda inner, _: wrap(inner), range(count), {})
+
+
+@pytest.mark.parametrize(
+    ("schema", "message"),
+    [
+        (
+            record(a={"items": SET, "minItems": 1}),
+            "'uniqueItems' at #/properties/a/items: .*set.str",
+        ),
+        ({"$defs": {"a": SET}, "items": {"$ref": "#/$defs/a"}}, r"'uniqueItems' at #/\$defs/a"),
+        (
+            {"oneOf": [{"format": "date"}, {"format": "time"}]},
+            "'oneOf' at #: a value might fit both",
+        ),
+        ({"oneOf": [STR, STR]}, "no value fits the schema at #"),
+        ({"format": "date", "maxLength": 5}, "'format' at #"),
+        ({"items": {"pattern": "(?=a)"}}, "'pattern' at #/items: look-around"),
+        ({"patternProperties": {"(": INT}}, r"'patternProperties' at #: missing \)"),
+        ({"minProperties": 2}, "'minProperties' at #"),
+        ({"multipleOf": 123457}, "'multipleOf' at #"),
+        ({"$dynamicRef": "#a"}, r"'\$dynamicRef' at #"),
+        ({"$ref": "other.json"}, "must point into this schema"),
+        ({"$ref": "#/$defs/a"}, "points to nothing"),
+        ({"items": {"$id": "inner", "$ref": "#/a"}, "a": {}}, r"'\$ref' at #/items"),
+        ({"type": "text"}, "'type' at # must be among"),
+        ({"maxLength": -1}, "'maxLength' at # must be an integer"),
+        ({"exclusiveMinimum": True}, "'exclusiveMinimum' at # must be a number"),
+        ({"anyOf": []}, "'anyOf' at # must be a list of schemas"),
+        ({"properties": {"a": "string"}}, "#/properties/a must be a schema"),
+        ({"minItems": 3, "maxItems": 2}, "'minItems' is above 'maxItems' at #"),
+        ({"required": ["a"], "additionalProperties": False}, "at #/additionalProperties"),
+        ({**STR, "enum": [1]}, "no value fits"),
+        ({"anyOf": [SELF, NULL]}, "refers to itself"),
+        (record(a=SELF), "each would have to contain another"),
+        ('{"type": }', "not valid JSON: Expecting value: line 1 column 10"),
+        ({"const": {"default": float("inf")}}, "not valid JSON"),
+        ([NULL, SET], r"schema\[1\]: cannot enforce 'uniqueItems'"),
+        ({"minLength": 10**9}, "too large: a length of 1,000,000,000"),
+        (doubling(lambda two: {"prefixItems": two, "minItems": 2}), "more than 1,048,576 bytes"),
+        (nested(300, lambda inner: {"items": inner}), "nested too deeply: more than 256 levels"),
+        pytest.param("[" * 100_000, "nested too deeply: more than 256 levels", id="deep text"),
+        (nested(40, lambda inner: {"anyOf": [inner, inner]}), "more than 500,000 values"),
+        pytest.param(doubling(lambda two: {"anyOf": two}), "more than 20,000 alt", id="choices"),
+        pytest.param({"minItems": 10**9}, "too large", marks=pytest.mark.slow),
+    ],
+    ids=lambda value: value[:30] if isinstance(value, str) else "",
+)
+def test_what_cannot_be_enforced_is_named(schema, message):
+    with pytest.raises(ValueError, match=message):
+        JsonSchema(schema, fallback_tokenizer())
+
+
+def test_optional_parts_can_be_left_out():
+    schema = record(["b"], a=record(tags=SET), b={"anyOf": [INT, {"pattern": r"(a)\1"}]})
+    with pytest.raises(ValueError, match="strict=False would leave out #/properties/a"):
+        JsonSchema(schema, fallback_tokenizer())
+    constraint = JsonSchema(schema, fallback_tokenizer(), strict=False)
+    assert constraint.narrowed == ["#/properties/a", "#/properties/b/anyOf/1"]
+    texts = ['{"b": 1}', '{"b": "aa"}', '{"a": {"tags": []}, "b": 1}']
+    assert list(filter(reader(schema, strict=False), texts)) == texts[:1]
+
+    both = JsonSchema([INT, {"items": SET}], fallback_tokenizer(), strict=False)
+    assert both.narrowed == [[], ["#/items"]]
+    whole = JsonSchema({"type": "array"}, fallback_tokenizer())
+    assert jax.tree.structure(constraint) == jax.tree.structure(whole)
+
+
+@pytest.mark.parametrize("strict", [True, False])
+def test_a_required_part_cannot_be_left_out(strict):
+    with pytest.raises(ValueError, match="'uniqueItems' at #/properties/a") as error:
+        JsonSchema(record(a=SET), fallback_tokenizer(), strict=strict)
+    assert "strict" not in str(error.value)
+
+
+@pytest.mark.parametrize(
+    "options", [{"whitespace": -1}, {"max_depth": 10**6}, {"max_tokens": 0}, {"strict": "no"}]
+)
+def test_bad_options_are_named(options):
+    with pytest.raises((TypeError, ValueError), match=re.escape(*options)):
+        JsonSchema(INT, fallback_tokenizer(), **options)
+
+
+def test_a_schema_of_the_wrong_type():
+    with pytest.raises(TypeError, match="schema: expected a dict, JSON text or a Pydantic model"):
+        JsonSchema(int, fallback_tokenizer())
