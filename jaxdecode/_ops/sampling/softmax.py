@@ -67,7 +67,8 @@ def _smooth(
     top = lax.stop_gradient(jnp.where(jnp.isnan(x), jnp.inf, x)).max(-1)
     row = temper(top, temperature, greedy=finished is not None and finished)
     x = jnp.where((row.valid & ~row.greedy)[..., None], x, 0)
-    return (_normalised(_log_weight(row, x, log), log),)
+    # Halves cannot overflow. The twin's second quotient would be stored for the backward pass.
+    return (_normalised(2 * row.scale(x / 2 - row.top[..., None] / 2), log),)
 
 
 _kernel = Kernel(
