@@ -13,8 +13,9 @@ from jax.typing import ArrayLike
 
 # A checked argument. It stays in NumPy if it came from the host, where its values can be read.
 AnyArray: TypeAlias = Array | np.ndarray
-# An array, or nested lists of numbers.
-Nested: TypeAlias = ArrayLike | Sequence["Nested | None"]
+# An array, or nested lists of numbers. It is not recursive, since `typing.get_type_hints` would look
+# the name up in each module that uses an alias below.
+Nested: TypeAlias = ArrayLike | Sequence[ArrayLike | Sequence[object] | None]
 # Python's types cannot describe the containers that JAX has been taught.
 PyTree: TypeAlias = Annotated[Any, "pytree of arrays"]
 # Any pytree, where a function gives back one of the same structure.

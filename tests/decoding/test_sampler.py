@@ -172,6 +172,13 @@ def test_reasons_take_precedence_and_padding_may_be_a_token():
     assert out.tokens.tolist() == [[3, 1, 2], [3, 4, 5], [2, 2, 2], [7, 5, 4], [4, 5, 2]]
 
 
+def test_min_new_tokens_does_not_hold_back_a_stop_sequence():
+    minimum = jd.constraints.MinNewTokens(5, 0)
+    sampler = jd.Sampler(max_new_tokens=3, temperature=0, stop_sequences=[[2]], constraint=minimum)
+    out = scripted(sampler, [[2, 1, 1]])
+    assert (out.lengths, out.finish_reason) == (1, STOP)
+
+
 def test_an_invalid_row_keeps_its_tokens_and_harms_no_other(implementation):
     def step_fn(states, tokens, step):
         states, logits = MODEL.step_fn(states, tokens, step)

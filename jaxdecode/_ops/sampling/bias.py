@@ -1,7 +1,7 @@
 """`bias`: a value for every token, or a dict with values for a few."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -61,12 +61,20 @@ class _Bias(Option):
     def check(self, value: object) -> Any:
         if isinstance(value, TokenBias):
             return value
-        if isinstance(value, Mapping):
-            return _pairs(self.name, [value])[0]
-        items = value if isinstance(value, list | tuple) else ()
-        if items and all(isinstance(item, Mapping | None) for item in items):
-            return _pairs(self.name, items)
+        shape, items = _flattened(value)
+        if value is not None and items and all(isinstance(x, Mapping | None) for x in items):
+            return jax.tree.map(lambda x: x.reshape(*shape, -1), _pairs(self.name, items))
         return super().check(value)
+
+
+def _flattened(value: object) -> tuple[list[int], list[Any]]:
+    """The shape of nested lists, as far down as they are rectangular, and their items there."""
+    shape: list[int] = []
+    items: list[Any] = [value]
+    while items and all(isinstance(x, list | tuple) and len(x) == len(items[0]) for x in items):
+        shape.append(len(items[0]))
+        items = [item for row in items for item in row]
+    return shape, items
 
 
 BIAS = _Bias("bias", holds=lambda _: True, off=0.0, ndim=1)
@@ -90,4 +98,7 @@ def dense(bias: AnyArray | TokenBias, width: int) -> AnyArray:
         zeros = jnp.zeros(width, jnp.float32)
         return zeros.at[ids].set(values, mode="drop", wrap_negative_indices=False)
 
-    return (jax.vmap(spread) if bias.ndim > 1 else spread)(bias.ids, bias.values)  # type: ignore[arg-type]
+    mapped: Callable[..., Array] = spread
+    for _ in bias.shape[:-1]:
+        mapped = jax.vmap(mapped)
+    return mapped(bias.ids, bias.values)

@@ -24,6 +24,18 @@ def test_in_an_operation(implementation):
     np.testing.assert_array_equal(jax.jit(lambda x: run({2: -np.inf, 7: x}))(1.5), run(ARRAYS[0]))
 
 
+def test_nested_lists_give_each_text_its_own_dict(implementation):
+    """There are as many texts as positions, so a bias along the wrong axis would fit."""
+    logits, tokens = np.resize(MODEL.table, (3, 3, V)), np.full((3, 3), 7)
+
+    def run(bias):
+        return jd.score(logits, tokens, bias=bias, implementation=implementation).logprob
+
+    np.testing.assert_array_equal(run([[d] for d in DICTS]), run(ARRAYS[:, None]))
+    with pytest.raises(ValueError, match=r"^bias must be 1-D, or 2-D"):
+        jd.Sampler(max_new_tokens=1, bias=[[d] for d in DICTS])
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "width"), [(jd.Sampler, "num_samples"), (jd.BeamSearch, "num_beams")]
