@@ -13,8 +13,8 @@ from jax.typing import ArrayLike
 
 # A checked argument. It stays in NumPy if it came from the host, where its values can be read.
 AnyArray: TypeAlias = Array | np.ndarray
-# An array, or nested lists of numbers. It is not recursive, since `typing.get_type_hints` would look
-# the name up in each module that uses an alias below.
+# An array, or nested lists of numbers. Were it recursive, `typing.get_type_hints` would look for
+# its name in every module that uses an alias below, and fail.
 Nested: TypeAlias = ArrayLike | Sequence[ArrayLike | Sequence[object] | None]
 # Python's types cannot describe the containers that JAX has been taught.
 PyTree: TypeAlias = Annotated[Any, "pytree of arrays"]

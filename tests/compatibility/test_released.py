@@ -1,11 +1,15 @@
 """What the first release took and gave, every later one takes and gives."""
 
+import inspect
 import json
+import typing
 from pathlib import Path
 
 import numpy as np
 import pytest
 from compatibility import released_programs
+
+import jaxdecode as jd
 
 RELEASED = json.loads(Path(__file__).with_name("released.json").read_text())
 # Defaults that gave wrong results.
@@ -37,3 +41,13 @@ def test_every_released_name_takes_its_released_arguments():
         assert now[: len(by_position)] == by_position, name
         assert all(p in now for p in released), name
         assert all(p in released or p[2] is not None for p in now), f"{name} needs a new argument"
+
+
+@pytest.mark.parametrize("module", [jd, jd.constraints, jd.drafters, jd.runtime])
+def test_annotations_can_be_read_at_run_time(module):
+    """Libraries that fill a dataclass from a file or a command line depend on that."""
+    items = [getattr(module, name) for name in module.__all__]
+    classes = [item for item in items if inspect.isclass(item)]
+    members = [member for cls in classes for _, member in inspect.getmembers(cls)]
+    functions = [item for item in items + members if inspect.isfunction(item)]
+    assert any([typing.get_type_hints(item) for item in classes + functions])
