@@ -4,6 +4,9 @@
 // the cuts are searched for one after the other, by count and then by mass. The nucleus is what
 // top-p keeps. Of a large one only the tokens near the cut are listed, and the rest go to the draw
 // as they are weighed.
+//
+// The draw (sampling/draw.cuh) picks the sampled token: it adds noise to each token that is offered
+// to it, and remembers the best. A kernel that wants only the cut passes one that does nothing.
 #pragma once
 
 #include "kernels/selection/search.cuh"

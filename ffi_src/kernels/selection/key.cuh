@@ -3,7 +3,8 @@
 // Tokens rank by value, and equal values by the lower id. A value's order is its bits, changed so
 // that they compare as integers in the way that the values do. A token's key is that order followed
 // by the complement of its id. So a larger key ranks first, no two tokens of a row share a key, and
-// "the best k tokens" is "the keys from some key up". That key is called the cut.
+// "the best k tokens" is "the keys from some key up". That key is called the cut. A row's top is
+// its best value.
 #pragma once
 
 #include <cfloat>

@@ -33,7 +33,7 @@ class List {
       Own()[slot] = key;
   }
 
-  // The same for the tokens of a batch that `wanted` has a bit for.
+  // The same for the tokens of a Batch (see tokens.cuh) that `wanted` has a bit for.
   template <typename Batch>
   JD_INLINE void Add(const Batch& batch, uint32_t wanted) const {
     if (!wanted) return;

@@ -1,4 +1,5 @@
-// Rows of logits, and the options that change them before any selection.
+// Rows of logits, and the options that change them before any selection. Read this file first;
+// docs/architecture.md gives an order for the rest of the folder.
 //
 // A row has a logit for each token, and a token's id is its index in the row. A token's value is
 // its logit in float32, after the bias. A token is banned, which is to have the value -inf, if its
@@ -26,8 +27,8 @@ struct Logits {
   bool adjusted() const { return static_cast<bool>(bias); }  // as Adjustment::active
 };
 
-// What a row is given besides its logits: three floats, an int32, and two pairs of words. The
-// counter is the flat index of the row's first token, high word first.
+// What a row is given besides its logits: three floats, an int32, and two pairs of words. The pairs
+// fix its noise: a random key, and the flat index of the row's first token, high word first.
 enum Number { kTemperature, kTopP, kMinP, kTopK, kKey, kCounter, kNumbers };
 
 struct FilterArgs {
@@ -35,7 +36,7 @@ struct FilterArgs {
   Rows<const uint32_t> numbers[kNumbers];
 };
 
-// Where each row's `size` best tokens go, best first, with their log-probabilities.
+// A ranking is each row's `size` best tokens, best first, with their log-probabilities.
 struct Ranking {
   uint32_t size = 0;
   int32_t* tokens = nullptr;

@@ -1,7 +1,8 @@
 // The shared memory of a search: about 80 KB, at any vocabulary size.
 //
 // A search finds a cut in a scanned row, with the steps in tokens.cuh, guess.cuh and histogram.cuh.
-// The kernel owns this storage, and passes it to each step.
+// A step that reads some of the row's tokens again is a visit. The kernel owns this storage, and
+// passes it to each step.
 #pragma once
 
 #include "kernels/selection/scan.cuh"

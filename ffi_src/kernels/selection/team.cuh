@@ -3,7 +3,8 @@
 //
 // A merge goes across each warp, through shared memory to the block's first warp, and from there to
 // every other block's inbox. Blocks only ever send to each other, and wait only for what they are
-// sent. So none reads another's memory, and each may leave as soon as it is done.
+// sent. So none reads another's memory, and each may leave as soon as it is done. They send
+// words of 64 bits, and wait on the mailboxes of core/ptx.cuh.
 //
 // In this folder every thread of the team must make the same calls, unless a comment says that a
 // function is "a block's", "a warp's", "the first warp's" or "a thread's".

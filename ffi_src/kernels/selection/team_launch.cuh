@@ -15,16 +15,16 @@
 namespace jaxdecode::selection {
 
 struct RowWork {
-  int64_t useful_blocks;
-  bool uneven = false;  // whether some rows may take far longer than the others
-  bool awaits = false;  // whether the kernel calls AwaitPreviousKernel
+  int64_t useful_blocks;  // the most that one row can keep busy
+  bool uneven = false;    // whether some rows may take far longer than the others
+  bool awaits = false;    // whether the kernel calls AwaitPreviousKernel
 };
 
 // Shapes a launch of `rows` teams. Uneven rows may take two waves of larger teams.
 cudaError_t PlanTeams(const void* kernel, size_t shared_bytes, int64_t rows, RowWork work,
                       LaunchShape* shape);
 
-// A block for every round of tiles.
+// As many blocks as give each warp one tile.
 inline int64_t UsefulBlocks(int64_t width) { return CeilDiv<int64_t>(width, kTile * kWarps); }
 
 template <typename Args>

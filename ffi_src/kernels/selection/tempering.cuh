@@ -1,9 +1,8 @@
 // What a temperature does to a row.
 //
-// A row's top is its best value, and its rate is log2(e) / temperature. A token's ratio is its
-// probability over the best token's: 2^((value - top) * rate). Its mass is that ratio in fixed
-// point, so that sums of masses are exact. A greedy row keeps only its best token, and an invalid
-// one none.
+// A row's rate is log2(e) / temperature. A token's ratio is its probability over the best token's:
+// 2^((value - top) * rate). Its mass is that ratio in fixed point, so that sums of masses are
+// exact. A greedy row keeps only its best token, and an invalid one none.
 #pragma once
 
 #include "kernels/selection/reductions.cuh"
