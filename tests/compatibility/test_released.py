@@ -1,10 +1,12 @@
 """What the first release took and gave, every later one takes and gives."""
 
+import dataclasses
 import inspect
 import json
 import typing
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 from compatibility import released_programs
@@ -51,3 +53,15 @@ def test_annotations_can_be_read_at_run_time(module):
     members = [member for cls in classes for _, member in inspect.getmembers(cls)]
     functions = [item for item in items + members if inspect.isfunction(item)]
     assert any([typing.get_type_hints(item) for item in classes + functions])
+
+
+@pytest.mark.parametrize("split", [False, True], ids=["one key", "a key for each entry"])
+def test_a_state_holds_its_key_as_given_and_takes_another(split):
+    old, new = (jax.random.split(k) if split else k for k in map(jax.random.key, (0, 1)))
+    sampler, logits = jd.Sampler(max_new_tokens=2, num_samples=3), np.zeros((6, 999), np.float32)
+    state = sampler.init(2, 999, key=old)
+    assert (state.key == old).all()
+    assert state.key.shape == old.shape
+    found = sampler.step(dataclasses.replace(state, key=new), logits)
+    expected = sampler.step(sampler.init(2, 999, key=new), logits)
+    np.testing.assert_array_equal(found.tokens, expected.tokens)

@@ -16,7 +16,7 @@ from jaxdecode._decoding.queue.plan import Plan
 from jaxdecode._decoding.results import FinishReason, is_running
 from jaxdecode._decoding.rows import gather_rows, put_rows
 from jaxdecode._decoding.sampler import Sampler
-from jaxdecode._decoding.sampling.state import SamplerState, blank_buffers, without_step
+from jaxdecode._decoding.sampling.state import SamplerState, blank_buffers, only_rows, with_rows
 
 # The fields of a state that make a result.
 _OUTPUTS = ("generated", "logprobs", "raw_logprobs", "extras", "lengths", "finish_reason")
@@ -57,7 +57,7 @@ class Queue:
         """The state of these rows before their first token."""
         # New buffers, so that the queue's own are free to become the result.
         buffers = blank_buffers(self.sampler, len(rows))
-        state = replaced(without_step(self.state), **dict.fromkeys(buffers))
+        state = replaced(only_rows(self.state), **dict.fromkeys(buffers))
         return replaced(
             gather_rows(state, rows),
             step=self.state.step,
@@ -107,9 +107,9 @@ def seat(
     refill: Refill, owners: Array, state: SamplerState, begun: SamplerState
 ) -> tuple[Array, SamplerState]:
     """Puts the rows that have `begun` in their slots."""
-    held, new = (owners, without_step(state)), (refill.rows, without_step(begun))
+    held, new = (owners, only_rows(state)), (refill.rows, only_rows(begun))
     owners, seated = put_rows(held, refill.slots, new)
-    return owners, replaced(seated, step=state.step)
+    return owners, with_rows(state, seated)
 
 
 @placed_like_rows

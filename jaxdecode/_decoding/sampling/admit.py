@@ -132,12 +132,12 @@ def _put(
 def _keys(state: SamplerState, key: Keys | None, count: int) -> Array | None:
     if key is None:
         return None
-    if state.key is None:
+    if state.row_key is None:
         raise ValueError("key has no place in a state that began without one. Give init a key")
     keys = arguments.as_keys(key, count)
-    if keys.dtype != state.key.dtype:
+    if keys.dtype != state.row_key.dtype:
         raise TypeError(
-            f"key must be of the kind that init got, {state.key.dtype}, got {keys.dtype}"
+            f"key must be of the kind that init got, {state.row_key.dtype}, got {keys.dtype}"
         )
     return keys if keys.ndim else jax.random.split(keys, count) if count != 1 else keys[None]
 
@@ -176,7 +176,7 @@ def _spread(
     _: None, rows: Array, state: SamplerState, entries: Array, ids: Array | None, keys: Array | None
 ) -> tuple[Array, Array | None, Array | None]:
     """Which entries are admitted, and a prompt and a key for every entry."""
-    first = jax.tree.map(lambda x: x[:: state.width], (state.prompt, state.key))
+    first = jax.tree.map(lambda x: x[:: state.width], (state.prompt, state.row_key))
     admitted = put_rows(jnp.zeros(len(rows) // state.width, bool), entries, True)
     prompts = put_rows(first[0], entries, ids)
     return admitted, prompts, first[1] if keys is None else put_rows(first[1], entries, keys)

@@ -11,7 +11,7 @@ from jaxdecode._core.pytree import pytree
 from jaxdecode._core.types import PyTree
 from jaxdecode._decoding.sampling.extras import pack
 from jaxdecode._decoding.sampling.settings import Settings
-from jaxdecode._decoding.sampling.state import SamplerState
+from jaxdecode._decoding.sampling.state import SamplerState, spread_key
 from jaxdecode._ops.sampling.penalties import apply_penalties
 from jaxdecode._ops.sampling.sample import draw
 from jaxdecode._ops.scoring.extras import draw_with_extras, score_raw
@@ -45,7 +45,7 @@ def choose(
             implementation=settings.implementation,
         )
     temperature = option("temperature")
-    if state.key is None:
+    if state.key is None and state.row_key is None:
         # A traced temperature escaped the check in `init`. NaN makes its row invalid.
         temperature = jnp.where(temperature == 0, temperature, np.nan)
     sampling = {
@@ -87,10 +87,18 @@ def choose(
 
 def _keys(state: SamplerState) -> Array:
     """Each row's key at its own length."""
-    if state.key is None:
+    keys = state.row_key
+    if state.key is not None:
+        given = spread_key(state.key, len(state.lengths))
+        keys = (
+            given
+            if keys is None or state.admitted is None
+            else jnp.where(state.admitted, keys, given)
+        )
+    if keys is None:
         return jax.random.key(0)
     fold = jax.vmap(jax.random.fold_in)
-    keys = fold(state.key, state.lengths)
+    keys = fold(keys, state.lengths)
     if state.sample is None:
         return keys
     return jnp.where(state.sample < 0, keys, fold(keys, state.sample))

@@ -22,7 +22,7 @@ from jaxdecode._ops.sampling.noise import row_counters
 class SamplerState:
     """A `Sampler` between two steps. Row `b * N + n` is sample `n` of entry `b`.
 
-    Every array but `step` leads with the rows, and a row depends on no other.
+    Every array but `step` and `key` leads with the rows, and a row depends on no other.
 
     Attributes:
         tokens: The model's next input. `pad_id` in a row that ended earlier.
@@ -41,11 +41,14 @@ class SamplerState:
     finish_reason: Annotated[Array, "int32 [rows]"]
     logprobs: Annotated[Array, "float32 [rows, T]"]
     raw_logprobs: Annotated[Array, "float32 [rows, T]"]
-    key: Annotated[Array, "PRNG key [rows]"] | None
+    key: Annotated[Array, "PRNG key [] or [B]"] | None  # as `init` got it
     top_p: Annotated[Array, "float32 [rows]"] | None  # where it decays
     constraint: PyTree
     width: int = static()
     logits_width: int = static()
+    # A row that is `admitted` draws with its `row_key`, and so does every row if `key` is None.
+    row_key: Annotated[Array, "PRNG key [rows]"] | None = None
+    admitted: Annotated[Array, "bool [rows]"] | None = None
     # Rows that began from one key read one stream of noise, each from its own `counter` on. A row
     # with its entry's key reads from 0, and folds in its `sample` index unless that is -1.
     counter: Annotated[Array, "uint32 [rows, 2]"] | None = None
@@ -110,8 +113,6 @@ def start(
     own_keys = key is not None and key.ndim > 0
     counter = None if own_keys else row_counters((rows,), logits_width)
     sample = lax.iota(jnp.int32, rows) % width if own_keys else lengths - 1
-    if key is not None:
-        key = jnp.repeat(key, width) if own_keys else jnp.broadcast_to(key, rows)
     decays = settings.top_p_decay is not None
     return SamplerState(
         tokens=jnp.broadcast_to(settings._per_row("pad_id", rows), rows),
@@ -128,21 +129,34 @@ def start(
         constraint=constraint_state,
         width=width,
         logits_width=logits_width,
+        row_key=None if key is None else spread_key(key, rows),
+        admitted=jnp.zeros(rows, bool),
         counter=jnp.zeros((rows, 2), jnp.uint32) if counter is None else jnp.asarray(counter),
         sample=None if settings.num_samples is None else sample,
         **blank_buffers(settings, rows),
     )
 
 
-def without_step(state: SamplerState) -> SamplerState:
+def spread_key(key: Array, rows: int) -> Array:
+    """One key, or one for each entry, as one for each row."""
+    return jnp.repeat(key, rows // max(len(key), 1)) if key.ndim else jnp.broadcast_to(key, rows)
+
+
+def only_rows(state: SamplerState) -> SamplerState:
     """The state with only the leaves that lead with the rows."""
-    return replaced(state, step=None)
+    return replaced(state, step=None, key=None)
+
+
+def with_rows(state: SamplerState, rows: SamplerState) -> SamplerState:
+    """`state` with other rows, which `only_rows` gave."""
+    return replaced(rows, step=state.step, key=state.key)
 
 
 def reset(state: SamplerState, entries: Array, fresh: SamplerState) -> SamplerState:
-    """Gives the entries where `entries` (bool `[B]`) holds the rows of `fresh`."""
+    """Gives the entries where `entries` (bool `[B]`) holds the rows of `fresh`, and their keys."""
     mask = jnp.repeat(entries, state.width)
-    return replaced(select_rows(mask, without_step(fresh), without_step(state)), step=state.step)
+    fresh = replaced(only_rows(fresh), admitted=mask)
+    return with_rows(state, select_rows(mask, fresh, only_rows(state)))
 
 
 @jax.jit

@@ -17,7 +17,7 @@ from jaxdecode._decoding.rows import append_run, select_rows, take_rows
 from jaxdecode._decoding.sampling.choose import choose
 from jaxdecode._decoding.sampling.commit import commit, follow
 from jaxdecode._decoding.sampling.settings import Settings
-from jaxdecode._decoding.sampling.state import SamplerState, records_of, without_step
+from jaxdecode._decoding.sampling.state import SamplerState, only_rows, records_of, with_rows
 
 
 def _interleaved(trees: list[PyTree]) -> PyTree:
@@ -38,14 +38,13 @@ def _ahead(settings: Settings, state: SamplerState, drafts: Array) -> SamplerSta
     top_p, constraint = _interleaved([(each.top_p, each.constraint) for each in moved])
 
     written, _ = append_run(state.generated, {}, state.lengths, drafts, {})
-    shared = replaced(without_step(state), generated=written, top_p=None, constraint=None)
+    shared = replaced(only_rows(state), generated=written, top_p=None, constraint=None)
     wide = jax.tree.map(lambda x: jnp.repeat(x, count + 1, axis=0), shared)
     lengths = wide.lengths + lax.iota(jnp.int32, rows * (count + 1)) % (count + 1)
     so_far = lax.broadcasted_iota(jnp.int32, wide.generated.shape, 1) < lengths[:, None]
     return replaced(
-        wide,
+        with_rows(state, wide),
         tokens=jnp.concatenate([state.tokens[:, None], drafts], 1).reshape(-1),
-        step=state.step,
         generated=jnp.where(so_far, wide.generated, -1),
         lengths=lengths,
         top_p=top_p,
@@ -64,10 +63,10 @@ def _positions(
     """What a processor sees at each position."""
     count = logits.shape[1]
     if count == 1:
-        return [(logits[:, 0], replaced(without_step(state), counter=None))]
+        return [(logits[:, 0], replaced(only_rows(state), counter=None))]
     # A draft's records are not known until it has been drawn.
     wide = replaced(_ahead(settings, state, drafts), logprobs=None, raw_logprobs=None, extras=None)
-    wide = replaced(without_step(wide), width=state.width, counter=None)
+    wide = replaced(only_rows(wide), width=state.width, counter=None)
     return [(logits[:, i], jax.tree.map(lambda x, i=i: x[i::count], wide)) for i in range(count)]
 
 
@@ -94,7 +93,9 @@ def verify(
     if settings.processor is not None:
         positions = _positions(settings, logits, state, drafts)
         try:
-            processed = [process_each_row(settings, *position) for position in positions]
+            processed = [
+                process_each_row(settings, own, with_rows(state, at)) for own, at in positions
+            ]
         except (AttributeError, KeyError, TypeError, ValueError):
             if not drafts.shape[1]:
                 raise
@@ -115,8 +116,8 @@ def _one_by_one(
         agrees &= (state.lengths == lengths + i + 1) & is_running(state.finish_reason)
         agrees &= state.tokens == drafts[:, i]
         after = verify(settings, state, logits[:, i + 1 : i + 2], no_drafts, active)
-        rows = select_rows(agrees, without_step(after), without_step(state))
-        state = replaced(rows, step=state.step + max_over_shards(agrees))
+        rows = select_rows(agrees, only_rows(after), only_rows(state))
+        state = replaced(with_rows(state, rows), step=state.step + max_over_shards(agrees))
     return state
 
 
