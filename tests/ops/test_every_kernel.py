@@ -226,16 +226,14 @@ def test_layout(time_major):
 
 
 def test_automata():
-    """The last rows' states are noise, as if their tables had been replaced under them."""
-    constraint = using("cuda", varied())
-    states, masks, tokens = wander(constraint, jax.random.key(0), WORDY_WIDTH, 1, 8)
-    rows = states.rows[-1]
-    assert_same(masks[-1], using("xla", constraint).bitmask(State(rows, states.words)))
+    """Half of the rows are noise, as if their tables had been replaced under them."""
+    with jax.default_device(jax.devices("cpu")[0]):  # The sanitizers need not watch the twin.
+        twin = jax.device_get(using("xla", varied()))
+        states, masks, tokens = jax.device_get(wander(twin, jax.random.key(0), WORDY_WIDTH, 1, 8))
+    rows, constraint = states.rows[-2], using("cuda", twin)
     stale = np.random.default_rng(0).integers(-9, 3000, rows.shape, np.int32)
-    state = State(jnp.concatenate([rows, stale]), states.words)
-    guarded = guarded_bitmask(constraint, state, jnp.full((len(state.rows), 2), EOS))
-    assert_same(guarded[: len(rows)], masks[-1])
-    assert (
-        constraint.advance(state, jnp.tile(tokens[-1], 2)).rows[:, 0].tolist()
-        == state.rows[:, 0].tolist()
-    )
+    state = State(np.concatenate([rows, stale]), states.words)
+    mask = guarded_bitmask(constraint, state, np.full((len(state.rows), 2), EOS, np.int32))
+    assert_same(np.asarray(mask)[: len(rows)], masks[-2])
+    after = constraint.advance(state, np.tile(tokens[-2], 2))
+    assert_same(np.asarray(after.rows)[: len(rows)], states.rows[-1])
