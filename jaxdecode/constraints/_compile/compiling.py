@@ -1,6 +1,9 @@
 """The way in: a pattern or a schema, and a vocabulary, become one table."""
 
+import contextlib
 import dataclasses
+import gc
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -25,12 +28,26 @@ class Compiled:
     narrowed: tuple[str, ...] = ()
 
 
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Compiling makes many small objects that all stay alive. Scanning them took half its time."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+@_collector_paused()
 def compile_pattern(pattern: str, flags: int, tokens: Tokens) -> Compiled:
     effort = Effort()
     texts = of_tree(parse(pattern, Dialect.PYTHON, effort, flags), effort)
     return Compiled(make_table(Machine.of(spell(texts, effort, quoted=False)), tokens))
 
 
+@_collector_paused()
 def compile_schema(
     schema: Json, tokens: Tokens, whitespace: int | None, max_depth: int, strict: bool
 ) -> Compiled:

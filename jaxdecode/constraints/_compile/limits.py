@@ -2,7 +2,7 @@
 
 MAX_PATTERN_STATES = 65_000
 MAX_STATES = 150_000
-MAX_STEPS = 4_000_000
+MAX_STEPS = 3_000_000
 MAX_GROUP_NESTING = 100
 MAX_SCHEMA_NESTING = 256
 MAX_SCHEMA_VALUES = 500_000
@@ -20,7 +20,7 @@ class TooLarge(ValueError):
 
 
 class Effort:
-    """Counts the steps of one compilation. A step is about a microsecond, and a few words."""
+    """Counts the steps of one compilation. A step is a microsecond or two, and a few words."""
 
     def __init__(self) -> None:
         self.steps = 0

@@ -195,7 +195,7 @@ class Builder:
         for spelling, at, label in items:
             for low, high, to, counts in spelling.edges[at]:
                 groups.setdefault((low, high, counts), []).append((spelling, to, label))
-        self.effort.spend(sum(map(len, groups.values())) // 2 + 2 * len(groups))
+        self.effort.spend(sum(map(len, groups.values())) + 2 * len(groups))
         return [
             (low, high, frozenset().union(*map(groups.__getitem__, keys)), any(k[2] for k in keys))
             for low, high, keys in overlay([(*key[:2], key) for key in groups])
@@ -221,7 +221,7 @@ class Builder:
             for thread in threads
             for member, progress in self.steps(routine, thread)
         ]
-        self.effort.spend(len(steps))
+        self.effort.spend(2 * len(steps))
         if isinstance(routine.forms[0], Array):
             return self.value(routine, frozenset(choice for _, _, choice in steps))
         return [_on(QUOTE, self.state(self.in_key, routine, frozenset(steps)))] if steps else []

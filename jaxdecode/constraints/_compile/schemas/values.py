@@ -207,7 +207,7 @@ class Values:
                     nodes += (rule.get("contains"),)
                 elif "maxContains" in rule.keywords:
                     nodes += (self._negated("not", rule.get("contains")),)
-            self.effort.spend(10)
+            self.effort.spend(50)
             marks = tuple(itertools.compress(itertools.count(), counted))
             yield self._member(nodes, term)._replace(marks=marks)
 

@@ -17,7 +17,7 @@ from jaxdecode.constraints._compile.tables.tokens import TokenTrie, spread
 LOUD, _SPACE = 1, 2
 
 _BATCH = 4096
-_MAX_BRANCHES, _MAX_FOUND = 4000, 768
+_MAX_FIRST_BYTES, _MAX_BRANCHES, _MAX_FOUND = 90, 4000, 768  # Past any of these, a state is wide.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -123,7 +123,11 @@ class Survey:
         branches, endings = np.diff(trie.children), np.diff(trie.ending)
         for begin in range(0, len(states), _BATCH):
             batch = states[begin : begin + _BATCH]
-            origin, node = np.nonzero(steps[batch][:, classes[1 : trie.children[1]]])
+            opens = steps[batch][:, classes[1 : trie.children[1]]] != 0
+            if wide is not None:
+                wide[batch] = opens.sum(1) > _MAX_FIRST_BYTES
+                opens[wide[batch]] = False
+            origin, node = np.nonzero(opens)
             node += 1
             step = steps[batch[origin], classes[node]]
             spaces, found = step >> 1 & 1, np.zeros(len(batch))
