@@ -1,0 +1,85 @@
+"""How many real schemas `JsonSchema` gets right: `python -m benchmarks.schema_coverage FOLDER`.
+
+FOLDER is `maskbench/data` in a clone of guidance-ai/jsonschemabench. Each of its files holds a
+schema, and most hold valid and invalid documents too.
+"""
+
+import argparse
+import collections
+import json
+import random
+import statistics
+import time
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxdecode.constraints import JsonSchema
+from jaxdecode.demo import Tokenizer
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LONGEST = 2048  # tokens of one document
+
+_traces = []
+
+
+@jax.jit
+def _allows(constraint: JsonSchema, state: Any, tokens: jax.Array, length: int) -> jax.Array:
+    _traces.append(None)
+
+    def step(carry: tuple[jax.Array, Any, jax.Array]) -> tuple[jax.Array, Any, jax.Array]:
+        i, state, _ = carry
+        word = constraint.bitmask(state)[0, tokens[i] // 32]
+        return i + 1, constraint.advance(state, tokens[i][None]), word >> tokens[i] % 32 & 1 == 1
+
+    return jax.lax.while_loop(lambda c: c[2] & (c[0] < length), step, (0, state, jnp.bool(True)))[2]
+
+
+def _judge(constraint: JsonSchema, tokenizer: Tokenizer, tests: list[dict]) -> collections.Counter:
+    count: collections.Counter = collections.Counter()
+    start = constraint.init(1, 1, tokenizer.vocab_size, None, LONGEST)
+    for test in tests:
+        text = json.dumps(test["data"], ensure_ascii=False)
+        ids = [*tokenizer.encode(text, chat=False)[0].tolist(), tokenizer.eos_id[0]]
+        if len(ids) <= LONGEST:
+            allowed = _allows(constraint, start, np.pad(ids, (0, LONGEST - len(ids))), len(ids))
+            kind = "valid" if test["valid"] else "invalid"
+            count[f"{kind} documents {'allowed' if allowed else 'banned'}"] += 1
+    wrong = count["valid documents banned"] + count["invalid documents allowed"]
+    return count + collections.Counter({"schemas with every document right": int(not wrong)})
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--size", type=int, default=200)
+    parser.add_argument("--seed", type=int, default=0)
+    args = parser.parse_args()
+    tokenizer = Tokenizer.load(MODEL)
+    options = {"tokenizer": tokenizer.backend, "eos_id": tokenizer.eos_id[0]}
+    JsonSchema({}, **options)  # The first one also reads the vocabulary.
+
+    count: collections.Counter = collections.Counter()
+    seconds = []
+    for path in random.Random(args.seed).sample(sorted(args.folder.iterdir()), args.size):
+        case, start = json.loads(path.read_bytes()), time.process_time()
+        try:
+            constraint = JsonSchema(case["schema"], strict=False, **options)
+        except ValueError:
+            continue
+        count["schemas that compile with strict=False"] += 1
+        if not constraint.narrowed:
+            seconds.append(time.process_time() - start)
+            count["schemas that compile"] += 1
+            count += _judge(constraint, tokenizer, case.get("tests", []))
+    for name, number in sorted(count.items()):
+        print(f"{name:42} {number:6}")
+    print(f"{'compiles of the loop':42} {len(_traces):6}")
+    print(f"CPU seconds a build: median {statistics.median(seconds):.3f}, worst {max(seconds):.2f}")
+
+
+if __name__ == "__main__":
+    main()
