@@ -82,7 +82,7 @@ def test_stop_strings_take_a_tokenizer():
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_file_or_its_folder(tmp_path, encoding):
     path = tmp_path / "generation_config.json"
-    text = json.dumps({"num_beams": 3, "max_length": 9, "a_key_of_the_model": "é"}, indent=2)
+    text = json.dumps({"num_beams": 3, "max_length": 9.0, "a_key_of_the_model": "é"}, indent=2)
     path.write_text(text, encoding, newline="\r\n")
     for source in (path, str(path), tmp_path):
         search = jd.from_generation_config(source, prompt_length=2, num_beams=5)
@@ -165,6 +165,7 @@ def test_a_key_with_no_counterpart_is_refused_only_where_it_acts(key, value, mod
         ({"temperature": "0.7"}, "temperature must be a number, got '0.7'"),
         ({"do_sample": "false"}, "do_sample must be true or false"),
         ({"num_beams": 0}, "num_beams must be a positive integer"),
+        ({"top_k": 2.5}, "top_k must be an integer of 0 or more"),
         ({"top_p": -1}, "top_p must be a number of 0 or more"),
         ({"eos_token_id": "</s>"}, "eos_token_id must be a token id or a list"),
         ({"bad_words_ids": [5]}, "bad_words_ids must be a list of lists"),

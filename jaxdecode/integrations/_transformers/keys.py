@@ -22,9 +22,10 @@ Keys: TypeAlias = dict[str, Any]
 
 
 def _count(value: object) -> int:
-    if isinstance(value, bool) or not isinstance(value, int | np.integer) or not 0 <= value < 2**31:
+    number = _number(value)
+    if not (0 <= number < 2**31 and number.is_integer()):
         raise ValueError
-    return int(value)
+    return int(number)
 
 
 def _positive(value: object) -> int:
@@ -186,7 +187,7 @@ def _read(name: str, value: object) -> object:
     reader, expected = _READERS[name]
     try:
         return reader(value)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         raise ValueError(f"{name} must be {expected}, got {value!r:.60}") from None
 
 
