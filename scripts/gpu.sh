@@ -31,7 +31,9 @@ step_sanitize() {
     local only=(--kernel-name kns=jaxdecode)
     [[ $tool != initcheck ]] || only=()
     # XLA's memory pool would hide an access beyond a buffer.
-    XLA_PYTHON_CLIENT_ALLOCATOR=platform compute-sanitizer --tool "$tool" --error-exitcode 1 \
+    # Its tuning of matmuls reads uninitialised memory, and crashes the tool.
+    XLA_PYTHON_CLIENT_ALLOCATOR=platform XLA_FLAGS="${XLA_FLAGS:-} --xla_gpu_autotune_level=0" \
+      compute-sanitizer --tool "$tool" --error-exitcode 1 \
       "${only[@]}" --report-api-errors no --prefix "== $tool:" \
       "${pytest[@]}" -q tests/ops/test_every_kernel.py &
     jobs+=($!)

@@ -72,7 +72,13 @@ class Operation:
     def bound(self, implementation):
         """The operation as a function of what `inputs` returns."""
         options = self.static | ({"implementation": implementation} if self.kernel else {})
-        return lambda inputs: self.function(**inputs, **options)
+
+        def call(inputs):
+            # Left alone, a GPU multiplies float32 with 10 bits of mantissa.
+            with jax.default_matmul_precision("highest"):
+                return self.function(**inputs, **options)
+
+        return call
 
     def specs(self):
         return {name: by_row(argument.axis) for name, argument in self.arguments.items()}

@@ -47,7 +47,8 @@ def score(result, tokens, entropy, top_logprobs=0, **inputs):
 
 
 def score_hidden(result, hidden, head, soft_cap, chunk_size, **inputs):
-    logits = soft_cap[:, None] * jnp.tanh(hidden @ head.T / soft_cap[:, None])
+    product = jnp.matmul(hidden, head.T, precision="highest")
+    logits = soft_cap[:, None] * jnp.tanh(product / soft_cap[:, None])
     return score(result, logits=logits, **inputs)
 
 
