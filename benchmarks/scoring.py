@@ -21,7 +21,9 @@ Form = Callable[..., Any]
 FILTERS = {
     "top-k + top-p": {"top_k": 50, "top_p": 0.95},
     "top-p": {"top_p": 0.95},
+    "min-p": {"min_p": 0.05},
     "temperature alone": {},
+    "greedy": {"temperature": 0.0},
 }
 
 
@@ -192,7 +194,7 @@ def _time_scores(compiled: list[tuple]) -> Iterator[Row]:
 
 
 def _step_timer(sizes: Sizes, rows: Array, **options: Any) -> Callable[[], float]:
-    sampler = jd.Sampler(temperature=0.8, **options)
+    sampler = jd.Sampler(**{"temperature": 0.8} | options)
 
     def step(state: jd.SamplerState, sampler: jd.Sampler, logits: Array) -> jd.SamplerState:
         return sampler.step(state, logits)
