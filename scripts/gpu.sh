@@ -26,13 +26,15 @@ step_test() {
 
 step_sanitize() {
   local jobs=() failed=0
+  # XLA's tuning of matmuls reads uninitialised memory, and the tools lose track of what the CUDA
+  # graphs of its loops write.
+  local plain="--xla_gpu_autotune_level=0 --xla_gpu_enable_command_buffer="
   for tool in ${SANITIZERS:-memcheck racecheck synccheck initcheck}; do
     # initcheck must see XLA's kernels too, or it takes what they write for uninitialised.
     local only=(--kernel-name kns=jaxdecode)
     [[ $tool != initcheck ]] || only=()
     # XLA's memory pool would hide an access beyond a buffer.
-    # Its tuning of matmuls reads uninitialised memory, and crashes the tool.
-    XLA_PYTHON_CLIENT_ALLOCATOR=platform XLA_FLAGS="${XLA_FLAGS:-} --xla_gpu_autotune_level=0" \
+    XLA_PYTHON_CLIENT_ALLOCATOR=platform XLA_FLAGS="${XLA_FLAGS:-} $plain" \
       compute-sanitizer --tool "$tool" --error-exitcode 1 \
       "${only[@]}" --report-api-errors no --prefix "== $tool:" \
       "${pytest[@]}" -q tests/ops/test_every_kernel.py &

@@ -190,7 +190,9 @@ def test_lookup(length):
         state = dataclasses.replace(state, generated=text.astype(np.int32), lengths=lengths)
         return drafter.propose(text.astype(np.int32), sampler, state, None)[1]
 
-    assert_same(drafts("cuda"), drafts("xla"))
+    with jax.default_device(jax.devices("cpu")[0]):  # The sanitizers need not watch the twin.
+        expected = drafts("xla")
+    assert_same(drafts("cuda"), expected)
 
 
 def test_masks():
