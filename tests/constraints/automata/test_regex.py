@@ -212,3 +212,20 @@ def test_bad_arguments_are_named():
         constraint.init(1, 1, 100, None, 4)
     with pytest.raises(ValueError, match=r"tokens must have shape \[2\]"):
         constraint.advance(constraint.init(2, 1, 300, None, 4), np.zeros(3, int))
+
+
+@pytest.mark.parametrize("pattern", [r"(?#\)(a)b", "(?x)#\\\na\nb"])
+def test_a_backslash_keeps_a_comment_open(pattern):
+    assert list(filter(re.compile(pattern).fullmatch, ["ab", "b"])) == ["b"]
+    assert list(filter(reader(pattern, kind=Regex), ["ab", "b"])) == ["b"]
+
+
+@pytest.mark.parametrize("pattern", ["(?:)^a", "(?:^)(?:^a)$", "(?:^a$)(?:$)"])
+def test_an_anchor_is_at_the_edge_whatever_groups_it(pattern):
+    assert list(filter(reader(pattern, kind=Regex), ["", "a", "aa"])) == ["a"]
+
+
+def test_many_words_in_any_case():
+    words = [f"product {i}" for i in range(700)]
+    allows = reader(f"(?i){'|'.join(words)}", kind=Regex)
+    assert [allows(f"Product {i}") for i in (699, 700)] == [True, False]

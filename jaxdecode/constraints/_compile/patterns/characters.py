@@ -11,6 +11,8 @@ from typing import TypeVar
 
 import numpy as np
 
+from jaxdecode.constraints._compile.limits import Effort
+
 Ranges = tuple[tuple[int, int], ...]
 _Item = TypeVar("_Item")
 
@@ -56,9 +58,14 @@ def of(characters: Iterable[str]) -> Ranges:
     return union((code, code) for code in map(ord, characters))
 
 
-def overlay(spans: Sequence[tuple[int, int, _Item]]) -> list[tuple[int, int, frozenset[_Item]]]:
+def overlay(
+    spans: Sequence[tuple[int, int, _Item]], effort: Effort | None = None
+) -> list[tuple[int, int, frozenset[_Item]]]:
     """Cuts overlapping ranges into disjoint ones, each with the items of all that cover it."""
     cuts = sorted({span[0] for span in spans} | {span[1] + 1 for span in spans})
+    if effort and len(cuts) > 4:  # Before the work, which may be quadratic.
+        place = {cut: i for i, cut in enumerate(cuts)}
+        effort.spend(sum(place[high + 1] - place[low] for low, high, _ in spans) // 4)
     covering: list[list[_Item]] = [[] for _ in cuts]
     for low, high, item in spans:
         i = bisect.bisect_left(cuts, low)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Iterable
 from typing import TypeVar
 
 from jaxdecode.constraints._compile.limits import MAX_PATTERN_STATES, Effort, TooLarge
-from jaxdecode.constraints._compile.patterns.characters import SCALARS, Ranges, overlay
+from jaxdecode.constraints._compile.patterns.characters import SCALARS, Ranges, intersect, overlay
 from jaxdecode.constraints._compile.patterns.syntax import (
     Anchor,
     Chain,
@@ -187,7 +187,8 @@ def minus(left: Dfa, right: Dfa, effort: Effort) -> Dfa:
 
 def of_texts(texts: Iterable[str], effort: Effort) -> Dfa:
     words = [Chain([OneOf(((code, code),)) for code in map(ord, text)]) for text in texts]
-    return of_tree(Either(list(words)), effort)
+    # A lone surrogate has no UTF-8 form.
+    return of_tree(Either(list(words)), effort, functools.partial(intersect, SCALARS))
 
 
 class _Nfa:
@@ -272,8 +273,6 @@ def of_tree(
             for low, high in ranges
         ]
         effort.spend(len(spans))
-        pieces = overlay(spans)
-        effort.spend(sum(len(targets) for _, _, targets in pieces) // 4)
-        return [(low, high, closure(targets)) for low, high, targets in pieces]
+        return [(low, high, closure(targets)) for low, high, targets in overlay(spans, effort)]
 
     return explore(closure(frozenset([first]), True), step, lambda nodes: 0 in nodes, effort)

@@ -64,6 +64,9 @@ _ECMA_SPACES = union(
         *characters.of(" \t\v\f\xa0\u1680\u202f\u205f\u3000\ufeff"),
     )
 )
+# In a comment too, a backslash takes the next character with it.
+_COMMENT = r"\(\?#(?:\\.|[^\\)])*\)"
+_VERBOSE_GAP = rf"\s+|#(?:\\.|[^\\\n])*|{_COMMENT}"
 _UNSUPPORTED = {
     r"\(\?<?[=!]": "look-around, such as (?=...),",
     r"\(\?P=|\\k<|\\(?![0-7]{3})[1-9]": r"a back-reference, \1 or (?P=name),",
@@ -79,6 +82,7 @@ class _Parser:
         self.pattern, self.dialect, self.flags, self.effort = pattern, dialect, flags, effort
         self.python = dialect is Dialect.PYTHON
         self.at = 0
+        self.folds: dict[tuple[Ranges, bool], Ranges] = {}
 
     def take(self, source: str) -> re.Match[str] | None:
         if found := re.compile(source, re.DOTALL | re.ASCII).match(self.pattern, self.at):
@@ -94,7 +98,7 @@ class _Parser:
         options: list[list[Tree]] = [[]]
         while True:
             self.effort.spend(10)
-            if self.take(r"(?:\s|#[^\n]*|\(\?#[^)]*\))+" if self.flags & re.X else r"\(\?#[^)]*\)"):
+            if self.take(_VERBOSE_GAP if self.flags & re.X else _COMMENT):
                 continue
             if self.at == len(self.pattern) or self.pattern[self.at] == ")":
                 return Either([Chain(parts) for parts in options])
@@ -172,8 +176,10 @@ class _Parser:
     def folded(self, ranges: Ranges, ecma: bool) -> Ranges:
         if not self.flags & re.I:
             return ranges
-        self.effort.spend(500)
-        return characters.ignoring_case(ranges, ecma or bool(self.flags & re.A))
+        if (key := (ranges, ecma or bool(self.flags & re.A))) not in self.folds:
+            self.effort.spend(500)
+            self.folds[key] = characters.ignoring_case(*key)
+        return self.folds[key]
 
     def agreed(self, reading: Callable[[bool], Ranges]) -> OneOf:
         """Settles a set, given its members to Python's engine (False) and to ECMA-262's (True)."""
@@ -222,6 +228,7 @@ class _Parser:
             letter = found[1]
             return lambda ecma: self.shorthand(letter, ecma)
         if found := self.take(r"\\([pP])\{([\w=]+)\}"):
+            self.effort.spend(500)
             ranges = characters.with_property(found[2])
             ranges = ranges if found[1] == "p" else complement(ranges)
             return lambda ecma: self.folded(ranges, ecma)
@@ -255,6 +262,17 @@ class _Parser:
         raise self.fail("bad escape" if self.at < len(self.pattern) else "missing ]")
 
 
+def _ungrouped(chain: Chain) -> list[Tree]:
+    parts: list[Tree] = []
+    for part in chain.parts:
+        match part:
+            case Either([Chain() as inner]):
+                parts += _ungrouped(inner)
+            case _:
+                parts.append(part)
+    return parts
+
+
 def _check_anchors(tree: Tree, first: bool, last: bool) -> None:
     """Away from the edges, Python's anchors depend on line ends."""
     match tree:
@@ -265,22 +283,33 @@ def _check_anchors(tree: Tree, first: bool, last: bool) -> None:
                 _check_anchors(option, first, last)
         case Repeat(part):
             _check_anchors(part, False, False)
-        case Chain(parts):
+        case Chain():
+            parts = _ungrouped(tree)
             begin = next((i for i, x in enumerate(parts) if x is not Anchor.START), len(parts))
             end = max((i for i, x in enumerate(parts) if x is not Anchor.END), default=-1)
             for i, part in enumerate(parts):
                 _check_anchors(part, first and i <= begin, last and i >= end)
 
 
+def _check_syntax(pattern: str, flags: int) -> None:
+    """Lets Python say what is wrong in its own words."""
+    try:
+        try:
+            # Python compiles wide sets very slowly, so stray parentheses stop it after parsing.
+            re.compile(pattern + "\n" + ")" * (1 + pattern.count("(")), flags)
+        except re.error as stray:
+            if stray.pos != len(pattern) + 1 or "unbalanced" not in stray.msg:
+                re.compile(pattern, flags)
+    except re.error as error:
+        raise ValueError(f"{error}, at {pattern[error.pos or 0 :][:20]!r}") from None
+    except OverflowError as error:
+        raise ValueError(str(error)) from None
+
+
 def parse(pattern: str, dialect: Dialect, effort: Effort, flags: int = 0) -> Tree:
     effort.spend(len(pattern))
     if dialect is Dialect.PYTHON:
-        try:
-            re.compile(pattern, flags)  # Python says what is wrong in its own words.
-        except re.error as error:
-            raise ValueError(f"{error}, at {pattern[error.pos or 0 :][:20]!r}") from None
-        except OverflowError as error:
-            raise ValueError(str(error)) from None
+        _check_syntax(pattern, flags)
     parser = _Parser(pattern, dialect, flags, effort)
     tree = parser.options(0)
     if parser.at < len(pattern):
