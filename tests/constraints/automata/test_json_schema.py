@@ -12,7 +12,7 @@ import jax
 import numpy as np
 import pytest
 from support.automata import INT, NULL, SELF, STR, dumps, reader, record, texts_of, wander
-from support.constraints import FALLBACK_SIZE, fallback_tokenizer, spell
+from support.constraints import FALLBACK_SIZE, fallback_tokenizer, ids, masks_along, spell
 
 from jaxdecode.constraints import JsonSchema
 
@@ -128,6 +128,12 @@ SCHEMAS = [
     ({"items": INT, "contains": {"const": 1}, "maxContains": 1, "maxItems": 3}, [[0, 1, 2]]),
     ({"items": {"enum": ["a", "b", 1]}, "uniqueItems": True}, [[], [1, "b", "a"]]),
     ({"items": {"enum": list(range(12))}, "uniqueItems": True, "minItems": 2}, [[0, 5, 11]]),
+    ({"prefixItems": [INT], "items": False, "uniqueItems": True}, [[], [1]]),
+    ({"type": ["array", "null"], "items": False, "uniqueItems": True, "contains": {}}, [None]),
+    ({"propertyNames": {"minimum": 1}, "minProperties": 1}, [{"a": 1}]),
+    ({"type": ["object", "null"], "propertyNames": False, "minProperties": 1}, [None]),
+    ({"prefixItems": [INT], "items": {"uniqueItems": True}, "maxItems": 1}, [[], [1]]),
+    ({"type": ["string", "null"], "format": "date", "not": {**STR, "minLength": 1}}, [None]),
     ({"items": INT, "additionalItems": False}, [[1, 2]]),
     ({**DRAFT_4, "items": [INT], "additionalItems": STR}, [[1, "a"]]),
     ({**DRAFT_4, "minimum": 1, "exclusiveMinimum": True, "maximum": 2}, [1.5, 2]),
@@ -245,6 +251,35 @@ def test_a_pattern_holds_in_ecmascript_too(pattern, barred):
     matches = reader({"pattern": pattern})
     texts = [json.dumps(char, ensure_ascii=False) for char in "é" + barred]
     assert list(filter(matches, texts)) == ['"é"']
+
+
+def test_a_keyword_of_another_draft_evaluates_nothing():
+    schema = {
+        "$schema": "https://json-schema.org/draft/2020-12/schema",
+        "allOf": [{**record(a=INT), "dependencies": {"a": record([], b=INT)}}],
+        "unevaluatedProperties": False,
+    }
+    values = [{"a": 1}, {"a": 1, "b": 1}]
+    assert list(filter(validator(schema).is_valid, values)) == values[:1]
+    assert [value for value in values if reader(schema)(dumps(value))] == values[:1]
+
+
+def test_an_object_that_can_hold_nothing_does_not_nest():
+    assert reader({"additionalProperties": False}, max_depth=0)("{}")
+
+
+def test_a_lone_surrogate_is_never_written_as_bytes():
+    schema = {"propertyNames": {"enum": ["\ud800", "a"]}, "additionalProperties": NULL}
+    opened = [spell('{"')[:-1]]
+    allowed, _ = masks_along(JsonSchema(schema, fallback_tokenizer()), opened, FALLBACK_SIZE)
+    assert ids(allowed[0, -1]) == {spell("a")[1]}
+
+
+def test_a_constant_that_is_reached_in_many_ways():
+    levels = {
+        f"d{i}": {"allOf": [{"anyOf": [{"$ref": f"#/$defs/d{i + 1}"}]}] * 2} for i in range(40)
+    }
+    assert reader({"$defs": levels | {"d40": {"const": 1}}, "$ref": "#/$defs/d0"})("1")
 
 
 def test_one_of_thousands_of_constants():

@@ -1,14 +1,17 @@
 """What `JsonSchema` cannot enforce is named, or with `strict=False` left out."""
 
 import functools
+import pickle
 import re
 
 import jax
+import numpy as np
 import pytest
 from support.automata import INT, NULL, SELF, STR, reader, record
 from support.constraints import fallback_tokenizer
 
 from jaxdecode.constraints import JsonSchema
+from jaxdecode.constraints._compile import limits
 
 SET = {"type": "array", "items": STR, "uniqueItems": True}
 
@@ -34,6 +37,7 @@ def nested(count, wrap):
             {"oneOf": [{"format": "date"}, {"format": "time"}]},
             "'oneOf' at #: a value might fit both",
         ),
+        ({"items": False, "uniqueItems": True, "contains": {}}, "no value fits"),
         ({"oneOf": [STR, STR]}, "no value fits the schema at #"),
         ({"format": "date", "maxLength": 5}, "'format' at #"),
         ({"items": {"pattern": "(?=a)"}}, "'pattern' at #/items: look-around"),
@@ -72,6 +76,22 @@ def test_what_cannot_be_enforced_is_named(schema, message):
         JsonSchema(schema, fallback_tokenizer())
 
 
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"allOf": [{"maxLength": i} for i in range(2500)]},
+        {"required": ["a" * 2000], "patternProperties": {f"b{i}": INT for i in range(60)}},
+        {"pattern": "|".join(f"[^{chr(0x4E00 + i)}]x" for i in range(1000))},
+        {"pattern": "(" + r"\P{L}" * 250},
+    ],
+    ids=["rules", "names", "overlapping sets", "categories"],
+)
+def test_work_that_can_multiply_is_counted(schema, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_STEPS", 100_000)
+    with pytest.raises(ValueError, match="more than 100,000 steps"):
+        JsonSchema(schema, fallback_tokenizer())
+
+
 def test_optional_parts_can_be_left_out():
     schema = record(["b"], a=record(tags=SET), b={"anyOf": [INT, {"pattern": r"(a)\1"}]})
     with pytest.raises(ValueError, match="strict=False would leave out #/properties/a"):
@@ -100,6 +120,13 @@ def test_a_required_part_cannot_be_left_out(strict):
 def test_bad_options_are_named(options):
     with pytest.raises((TypeError, ValueError), match=re.escape(*options)):
         JsonSchema(INT, fallback_tokenizer(), **options)
+
+
+def test_it_can_be_pickled():
+    constraint = JsonSchema({"items": SET}, fallback_tokenizer(), max_tokens=9, strict=False)
+    copy = pickle.loads(pickle.dumps(constraint))
+    assert copy.narrowed == ["#/items"]
+    assert jax.tree.all(jax.tree.map(np.array_equal, copy, constraint))
 
 
 def test_a_schema_of_the_wrong_type():

@@ -3,7 +3,9 @@
 An array or an object is a small automaton over its members. Its states are tuples of integers.
 """
 
+import bisect
 import dataclasses
+import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -112,13 +114,17 @@ class Object:
     def members(self) -> list[Member]:
         return self.listed + self.others
 
+    @functools.cached_property
+    def _required(self) -> list[int]:
+        return sorted(self.required)
+
     def needs(self) -> Needs:
-        needs = [(1, [self.listed[i].value]) for i in sorted(self.required)]
+        needs = [(1, [self.listed[i].value]) for i in self._required]
         return [*needs, (self.low, [member.value for member in self.members])]
 
     def steps(self, progress: Progress, counted: bool) -> Iterator[tuple[Member, Progress]]:
         position, count = progress
-        to_come = sum(i >= position for i in self.required)
+        to_come = self._to_come(position)
         after = count + 1 if self.high < float("inf") else min(count + 1, self.low)
         for i in range(position, len(self.listed)):
             fits = count + to_come + (i not in self.required) <= self.high
@@ -131,8 +137,11 @@ class Object:
         if self.low <= count + 1 <= self.high:
             yield from ((m, (len(self.listed), after)) for m in self.others if m.value.forms)
 
+    def _to_come(self, position: int) -> int:
+        return len(self._required) - bisect.bisect_left(self._required, position)
+
     def closes(self, progress: Progress) -> bool:
-        return progress[0] > max(self.required, default=-1) and progress[1] >= self.low
+        return not self._to_come(progress[0]) and progress[1] >= self.low
 
 
 Container = Array | Object

@@ -65,6 +65,7 @@ class Strings:
 
     def matches(self, pattern: str, text: str, sure: bool) -> bool:
         found = self.pattern(pattern, sure)
+        self.effort.spend(1 + len(text) // 2)
         return not sure if isinstance(found, str) else found.matches(text)
 
     def _sized(self, texts: Dfa, low: int, high: float) -> Dfa:

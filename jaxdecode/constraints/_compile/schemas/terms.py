@@ -8,7 +8,7 @@ them might. What is generated keeps to sure terms, and stays clear of the others
 import dataclasses
 import functools
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
 from jaxdecode.constraints._compile.limits import MAX_ALTERNATIVES, Effort, TooLarge
@@ -33,6 +33,11 @@ Nodes = tuple[Node, ...]
 _LOOK_DEPTH = 3  # How far into required members to look for a contradiction.
 _SMALL_PRODUCT = 2000  # States in two patterns' product, up to which that is looked at too.
 _FEW_OPTIONS = 8  # Up to here, fitting two options of a `oneOf` is a way to stay clear of it.
+
+
+def _distinct(spellings: list[Json]) -> list[Json]:
+    """A list that is reached by two references would double at each level."""
+    return list({id(value): value for value in spellings}.values())
 
 
 class Rivals(NamedTuple):
@@ -68,7 +73,7 @@ class Term:
         values = other.values if self.values is None else self.values
         if self.values is not None and other.values is not None:
             few, many = sorted((self.values, other.values), key=len)
-            values = {key: few[key] + many[key] for key in few if key in many}
+            values = {key: _distinct(few[key] + many[key]) for key in few if key in many}
         return Term(
             self.path,
             frozenset() if values == {} else self.kinds & other.kinds,
@@ -113,6 +118,7 @@ class Terms:
         self.of = functools.cache(self._of)
         self.conjuncts = functools.cache(self._conjuncts)
         self.is_void = functools.cache(self._is_void)
+        self._disputed = functools.cache(self._find_disputed)
         self._own_term = functools.cache(Term.of)
         self._open: set[Node | Choice] = set()
 
@@ -120,6 +126,11 @@ class Terms:
         if part in self._open:
             raise ValueError(f"{part.path} refers to itself with no array or object in between")
         self._open.add(part)
+
+    def _both(self, a: Term, b: Term) -> Term:
+        shared = min(len(a.values or ()), len(b.values or ()))
+        self.effort.spend((len(a.rules) + len(b.rules)) // 16 + shared)
+        return a & b
 
     def _conjuncts(self, nodes: Nodes, sure: bool) -> Nodes:
         """The nodes that say something, among `nodes` and all that those apply."""
@@ -140,7 +151,7 @@ class Terms:
         complete = sure or not (any(disputed) or any(part.refusal for part in parts))
         term = Term(nodes[0].path if nodes else "#", complete=complete)
         for part in parts:
-            term &= self._own_term(part) if part.has_rule else Term(part.path)
+            term = self._both(term, self._own_term(part)) if part.has_rule else term
         terms = [term] if term.kinds else []
         for choice in (choice for part in parts for choice in part.choices):
             self._enter(choice)
@@ -149,7 +160,9 @@ class Terms:
             self.effort.spend(10 * len(terms) * len(options))
             # A term goes by the name of the option that it took, for messages.
             pairs = (
-                (a & b, b.path if len(options) > 1 else a.path) for a in terms for b in options
+                (self._both(a, b), b.path if len(options) > 1 else a.path)
+                for a in terms
+                for b in options
             )
             terms = [dataclasses.replace(term, path=path) for term, path in pairs if term.kinds]
             terms = [term for term in terms if not _needs_what_it_forbids(term)]
@@ -170,9 +183,22 @@ class Terms:
                 elif not exclusive and choice.keyword != "unevaluated":
                     yield term
                 elif sure:
-                    yield term & Term.of(_leftovers_rule(term, choice))
+                    yield term & Term.of(_leftovers_rule(term, choice, self._disputed(option)))
                 else:
                     yield dataclasses.replace(term, complete=False)
+
+    def _find_disputed(self, node: Node) -> set[Node]:
+        """The nodes that `node` applies by way of a keyword that some validators pass over."""
+        pending = [(node, False)]
+        seen = set(pending)
+        for part, disputed in pending:
+            options = (option for choice in part.choices for option in choice.options)
+            below = {(other, disputed) for other in (*part.all_of, *options)}
+            below |= {(other, True) for other in part.disputed}
+            self.effort.spend(2 + len(below))
+            pending += below - seen
+            seen |= below
+        return {part for part, disputed in seen if disputed}
 
     def member(self, term: Term, name: str, sure: bool) -> Nodes:
         """The schemas of a property."""
@@ -231,11 +257,9 @@ class Terms:
         if "notPattern" in rule.keywords:
             return not self.strings.matches(rule.get("notPattern"), value, not sure)
         if "pattern" in rule.keywords and sure:
-            return self.strings.demand(rule.get("pattern"), True, "pattern", rule.path).matches(
-                value
-            )
+            self.strings.demand(rule.get("pattern"), True, "pattern", rule.path)
         return "pattern" not in rule.keywords or self.strings.matches(
-            rule.get("pattern"), value, False
+            rule.get("pattern"), value, sure
         )
 
     def _keeps_array(self, value: list[Json], rule: Node, sure: bool) -> bool:
@@ -261,9 +285,11 @@ class Terms:
 
     def _has_none(self, term: Term, kind: str, depth: int) -> bool:
         if kind in NUMBERS:
-            bounds = term.gather("bounds")
-            pairs = ((a, b) for a in bounds for b in bounds if a.sign > b.sign)
-            return any(not (a.holds(b.value) and b.holds(a.value)) for a, b in pairs)
+            bounds = sorted(term.gather("bounds"), key=lambda b: (b.sign * b.value, b.exclusive))
+            tightest = {bound.sign: bound for bound in bounds}
+            return len(tightest) == 2 and not all(
+                tightest[sign].holds(tightest[-sign].value) for sign in tightest
+            )
         if kind == STRING:
             low, high = counts(term.rules, "Length")
             sources = [rule.get("pattern") for rule in term.rules if "pattern" in rule.keywords]
@@ -305,9 +331,9 @@ def _keeps_number(value: float, rule: Node) -> bool:
     )
 
 
-def _leftovers_rule(term: Term, choice: Choice) -> Node:
+def _leftovers_rule(term: Term, choice: Choice, disputed: set[Node]) -> Node:
     """`unevaluatedProperties` and `unevaluatedItems`, for what the term's rules do not describe."""
-    rules: Sequence[Node] = [rule for rule in term.rules if not rule.implied]
+    rules = [rule for rule in term.rules if not rule.implied and rule not in disputed]
     free, rule = implied(choice.path), Node(choice.path)
     rest = choice.leftovers.get("unevaluatedProperties")
     if rest and not any("additionalProperties" in other.keywords for other in rules):

@@ -33,6 +33,7 @@ from jaxdecode.constraints._compile.schemas.nodes import (
     Refusal,
     Unsatisfiable,
     identity,
+    implied,
     kind_of,
     negated,
 )
@@ -46,8 +47,10 @@ from jaxdecode.constraints._compile.schemas.numbers import (
 from jaxdecode.constraints._compile.schemas.strings import ANY_STRING, counts
 from jaxdecode.constraints._compile.schemas.terms import Nodes, Term, Terms, name_schemas
 
+_NAME = implied("#", STRING)
 _UNREACHABLE_COUNT = 2**30  # No output is this long, so such a limit is none.
 _SET_IN_ANY_ORDER, _MAX_SET = 8, 64
+_MIGHT_REPEAT = "items that are not all from one list, as in set[str], might repeat"
 
 
 def _range(term: Term, what: str) -> tuple[int, float]:
@@ -176,7 +179,9 @@ class Values:
     def _string(self, term: Term) -> Iterator[Form]:
         high, texts = _range(term, "Length")[1], self.strings.keeping_to(term.rules)
         if not texts or texts.shortest > high:
-            if any("format" in rule.keywords for rule in term.rules):
+            # One way to stay clear of a rival may fail, since there can be others.
+            breach = any(rule.implied and rule.keywords for rule in term.rules)
+            if not breach and any("format" in rule.keywords for rule in term.rules):
                 why = "none of its common forms fits the other keywords"
                 raise Refusal("format", _path_of(term, "format"), why)
             raise Unsatisfiable(f"no string fits the 'pattern' and the lengths at {term.path}")
@@ -190,10 +195,14 @@ class Values:
         if any(rule.get("prefixItems") for rule in described) and not term.item(listed):
             high = max(low, min(high, listed + any("contains" in r.keywords for r in term.rules)))
         wanted = [rule for rule in term.rules if "contains" in rule.keywords]
-        if high > 1 and any(rule.get("uniqueItems") for rule in term.rules):
-            yield self._set(term, low, high, plain=not listed and not wanted)
+        unique = high > 1 and any(rule.get("uniqueItems") for rule in term.rules)
+        # With no first item or no second, nothing can repeat.
+        if unique and not any(self.terms.is_void(term.item(i), 1) for i in (0, 1)):
+            if listed or wanted:
+                raise Refusal("uniqueItems", _path_of(term, "uniqueItems"), _MIGHT_REPEAT)
+            yield self._set(term, low, high)
             return
-        places = [list(self._items(term, i, wanted)) for i in range(listed + 1)]
+        places = [list(self._items(term, i, wanted)) if i < high else [] for i in range(listed + 1)]
         tallies = [(r.get("minContains", 1), r.get("maxContains", float("inf"))) for r in wanted]
         free = not listed and not wanted and not self.terms.conjuncts(term.item(0), True)
         yield Array(places, low, high, tuple(tallies), nests=free)
@@ -211,13 +220,12 @@ class Values:
             marks = tuple(itertools.compress(itertools.count(), counted))
             yield self._member(nodes, term)._replace(marks=marks)
 
-    def _set(self, term: Term, low: int, high: float, plain: bool) -> Array:
+    def _set(self, term: Term, low: int, high: float) -> Array:
         path = _path_of(term, "uniqueItems")
         values: list[Json] = []
         for item in self.exclusion.settle(term.item(0)):
-            if not plain or (item.values is None and not item.kinds <= {NULL, BOOLEAN}):
-                why = "items that are not all from one list, as in set[str], might repeat"
-                raise Refusal("uniqueItems", path, why)
+            if item.values is None and not item.kinds <= {NULL, BOOLEAN}:
+                raise Refusal("uniqueItems", path, _MIGHT_REPEAT)
             words = (word for word in (None, True, False) if self.terms.keeps_to(word, item, True))
             values += words if item.values is None else self._listed_values(item)
         distinct = list({identity(value): value for value in values}.values())
@@ -244,12 +252,14 @@ class Values:
             elif name in term.required:
                 raise Unsatisfiable(f"'propertyNames' at {term.path} forbids the required {name!r}")
         others = list(self._others(term))
+        if low and not term.names and not others:
+            raise Unsatisfiable(f"'minProperties' at {term.path} needs a property, and none fits")
         if low > len(listed) + bool(others):
             why = "it needs properties that the schema does not list, whose names might repeat"
             raise Refusal("minProperties", _path_of(term, "minProperties"), why)
         low = low if low > len(required) else 0
         high = high if others or high < len(listed) else float("inf")
-        free = not listed and all(m.value is self._known.get(()) for m in others)
+        free = bool(others) and not listed and all(m.value is self._known.get(()) for m in others)
         yield Object(listed, frozenset(required), others, low, high, nests=free)
 
     def _others(self, term: Term) -> Iterator[Member]:
@@ -280,11 +290,11 @@ class Values:
 
     def _names(self, nodes: Nodes) -> Dfa:
         found = []
-        for term in self.exclusion.settle(nodes) if nodes else ():
+        for term in self.exclusion.settle((*nodes, _NAME)) if nodes else ():
             if term.values is not None or any(rule.refusal for rule in term.rules):
                 texts = tuple(v for v in self._listed_values(term) if isinstance(v, str))
                 found.append(self.strings.texts(texts))
-            elif STRING in term.kinds:
+            else:
                 high = counts(term.rules, "Length")[1]
                 found.append(self.strings.sized(self.strings.keeping_to(term.rules), 0, high))
         either = functools.partial(dfa.either, effort=self.effort)
