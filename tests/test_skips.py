@@ -39,9 +39,15 @@ def test_a_run_that_requires_a_gpu_does_not_start_without_one(run, monkeypatch, 
     assert status == (pytest.ExitCode.OK if backend == "gpu" else pytest.ExitCode.USAGE_ERROR)
 
 
-def test_offline_a_hub_test_skips_for_a_missing_file_alone(run, monkeypatch, tmp_path):
-    constants = pytest.importorskip("huggingface_hub.constants")
+@pytest.fixture(scope="module")
+def constants():
+    """Imported before pytester starts, which forgets every module that is imported after."""
+    pytest.importorskip("jaxdecode.demo")
     pytest.importorskip("huggingface_hub.file_download")
+    return pytest.importorskip("huggingface_hub.constants")
+
+
+def test_offline_a_hub_test_skips_for_a_missing_file_alone(constants, run, monkeypatch, tmp_path):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
     code = """from jaxdecode.demo import Model

@@ -235,7 +235,8 @@ def test_extend_gives_what_steps_give_with_each_row_at_its_own_place(tmp_path):
 @pytest.mark.slow
 def test_smollm_gives_the_same_text_with_speculation():
     model, tokenizer = load(SMOLLM), Tokenizer.load(SMOLLM)
-    prompt = tokenizer.encode(["Repeat this: the quick brown fox jumps over the lazy dog", "Hi!"])
+    texts = ["the quick brown fox jumps over the lazy dog", "a cat sat on the old red mat"]
+    prompt = tokenizer.encode([f"Repeat this: {text}" for text in texts])
     assert prompt[1, 0] == -1
     sampler = jd.Sampler(max_new_tokens=20, temperature=0.7, top_p=0.9, eos_id=tokenizer.eos_id)
     cache, logits = model.prefill(prompt, 20 + 4)

@@ -20,7 +20,8 @@ def test_the_table_holds_every_public_operation():
         for name in module.__all__
         if inspect.isfunction(getattr(module, name))
     }
-    others = {"generate", "speculate", "generate_many", "default_implementation", "export_checks"}
+    others = {"generate", "speculate", "generate_many", "from_generation_config"}
+    others |= {"default_implementation", "export_checks"}
     assert {name.split("-")[0] for name in OPERATIONS} == public - others
 
 
