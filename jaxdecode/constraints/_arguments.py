@@ -1,9 +1,7 @@
 """What building a constraint takes: its arguments, and its extra."""
 
 import contextlib
-import importlib
 from collections.abc import Iterator
-from types import ModuleType
 from typing import Any, Protocol, TypeAlias
 
 import jax
@@ -99,12 +97,3 @@ def blaming(argument: str) -> Iterator[None]:
         raise TypeError(f"{argument}: {error}") from None
     except ValueError as error:
         raise ValueError(f"{argument}: {error}") from None
-
-
-def import_extra(module: str, extra: str) -> ModuleType:
-    try:
-        return importlib.import_module(module)
-    except ModuleNotFoundError as error:
-        raise ImportError(
-            f"this constraint needs {module}: pip install 'jaxdecode[{extra}]'"
-        ) from error

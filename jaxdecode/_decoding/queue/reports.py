@@ -13,6 +13,7 @@ from jax.experimental import io_callback
 from jax.sharding import PartitionSpec
 
 from jaxdecode._core import placement
+from jaxdecode._core.extras import import_extra
 from jaxdecode._core.pytree import pytree, replaced, static
 from jaxdecode._decoding.queue.plan import Plan
 from jaxdecode._decoding.queue.requests import Outputs, Queue, own_options
@@ -28,11 +29,7 @@ _NUMBER = jax.ShapeDtypeStruct((), jnp.int32)
 
 
 def import_tqdm() -> Any:
-    try:
-        from tqdm.auto import tqdm
-    except ModuleNotFoundError as error:
-        raise ImportError("progress needs tqdm: pip install 'jaxdecode[progress]'") from error
-    return tqdm
+    return import_extra("tqdm.auto", "progress").tqdm
 
 
 def _open_bar(total: Array) -> np.int32:

@@ -40,13 +40,10 @@ class Queue:
     state: SamplerState
     prompts: Array
 
-    def sampler_for(self, entries: Array) -> Sampler:
-        """The sampler whose entries are these requests."""
-        return replaced(self.sampler, **self._options(self.prompts, entries))
-
     def slots_sampler(self, rows: Array) -> Sampler:
         """The sampler with an entry for each of these rows of the queue."""
-        return replaced(self.sampler_for(rows // self.state.width), num_samples=None)
+        options = self._options(self.prompts, rows // self.state.width)
+        return replaced(self.sampler, num_samples=None, **options)
 
     @placed_like_rows
     def _options(self, _: Array, entries: Array) -> dict[str, PyTree]:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxdecode.constraints._arguments import import_extra
+from jaxdecode._core.extras import import_extra
 from jaxdecode.constraints._compile.vocabulary import Vocabulary
 from jaxdecode.constraints._host.parser import Cursor, Parser, Spelling
 from jaxdecode.constraints._host.sources import KEY_BYTES, source_of

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from jaxdecode.constraints._arguments import import_extra
+from jaxdecode._core.extras import import_extra
 from jaxdecode.constraints._compile.vocabulary import Vocabulary, pack
 
 # Lark's strings, patterns and comments, which are passed over, and its references to tokens.

@@ -8,7 +8,7 @@ import zlib
 from typing import Any
 from urllib.parse import unquote
 
-from jaxdecode.constraints._arguments import import_extra
+from jaxdecode._core.extras import import_extra
 from jaxdecode.constraints._compile.schemas.loading import is_schema, load_schema
 
 KEY_BYTES = 12
