@@ -20,6 +20,7 @@ from benchmarks import (
     sampling,
     scoring,
     selection,
+    settings,
     slots,
     speculation,
 )
@@ -31,6 +32,7 @@ SUITES = {
     "scoring": scoring.run,
     "copies": copies.run,
     "constraints": constraints.run,
+    "settings": settings.run,
     "loops": loops.run,
     "speculation": speculation.run,
     "slots": slots.run,

@@ -16,6 +16,7 @@ import numpy as np
 
 import jaxdecode as jd
 from benchmarks import timing
+from benchmarks.models import repeat_logits
 from jaxdecode.constraints import After, Choices, Each, Grammar, JsonSchema, Regex, StopStrings
 from jaxdecode.demo import Tokenizer
 
@@ -42,18 +43,6 @@ BATCHES = (1, 32, 256)
 _TIMED_RUNS = 9
 
 
-def _model(state: Any, tokens: jax.Array, step: jax.Array) -> tuple[Any, jax.Array]:
-    """It reads its inputs, as any model does.
-
-    Otherwise XLA would drop the kernels that make them. An unconstrained step would then have too
-    few to be captured as a CUDA graph, and would be slower than a constrained one.
-    """
-    logits, total = state
-    # The barrier stops XLA from hoisting work on unchanging logits out of the loop.
-    logits, total = jax.lax.optimization_barrier((logits, total + tokens + step))
-    return (logits, total), logits
-
-
 def _runner(strategy: Any, batch: int, calls: int) -> Callable[[], object]:
     """A run that queues `calls` generations, so that the device does not wait for Python."""
     logits = jax.random.normal(jax.random.key(0), (batch, WIDTH), jnp.bfloat16)
@@ -62,7 +51,7 @@ def _runner(strategy: Any, batch: int, calls: int) -> Callable[[], object]:
     @jax.jit
     def decode(strategy: Any, logits: jax.Array, key: jax.Array) -> tuple[jax.Array, ...]:
         state = logits, jnp.zeros(batch, jnp.int32)
-        out = jd.generate(strategy, _model, state, logits, key=key, state_axes=jd.Tiled(0))
+        out = jd.generate(strategy, repeat_logits, state, logits, key=key, state_axes=jd.Tiled(0))
         return out.tokens, out.lengths, out.model_state[1]
 
     if not (np.asarray(decode(strategy, logits, key)[1]) == strategy.max_new_tokens).all():

@@ -51,6 +51,20 @@ class Table:
         return self.step(state, tokens, start[:, None] + jnp.arange(tokens.shape[1]))
 
 
+def repeat_logits(
+    state: tuple[Array, Array], tokens: Array, step: Array
+) -> tuple[tuple[Array, Array], Array]:
+    """A model that costs nothing. It still reads its inputs, and adds them up in its state.
+
+    Otherwise XLA would drop the kernels that make them. An unconstrained step would then have too
+    few to be captured as a CUDA graph, and would be slower than a constrained one.
+    """
+    logits, total = state
+    # The barrier stops XLA from hoisting work on unchanging logits out of the loop.
+    logits, total = jax.lax.optimization_barrier((logits, total + tokens + step))
+    return (logits, total), logits
+
+
 def seeded_logits(rows: int, vocab: int, dtype: DTypeLike, seed: int) -> Array:
     logits = _LOGIT_DEVIATION * np.random.default_rng(seed).standard_normal((rows, vocab), "f")
     logits[:, EOS_ID] = 0  # far too unlikely to come, so that every loop runs to its end

@@ -9,6 +9,8 @@ _EXTRAS = {
     "bytes": "{:.2f} TB/s",
     "tokens_per_s": "{:.0f} tokens/s",
     "floors": "{:.2f} times the floor",
+    "bases": "{:.2f} times the base",
+    "greedy_steps": "{:.2f} times greedy",
     "tokens_a_call": "{:.2f} tokens a call",
     "peak_bytes": "{:.0f} MB",
     "peak_bytes_at_10": "{:.0f} MB at ten times the queue",
@@ -18,8 +20,8 @@ _EXTRAS = {
 
 
 def _describe(row: dict) -> str:
-    scale = {"bytes": row["us"] * 1e6, "tokens_per_s": 1, "tokens_a_call": 1, "floors": 1}
-    extras = [form.format(row[x] / scale.get(x, 1e6)) for x, form in _EXTRAS.items() if x in row]
+    scale = {x: 1e6 if "bytes" in x else 1 for x in _EXTRAS} | {"bytes": row["us"] * 1e6}
+    extras = [form.format(row[x] / scale[x]) for x, form in _EXTRAS.items() if x in row]
     return f"{row['contender']} {row['us']:.1f}" + (f" ({', '.join(extras)})" if extras else "")
 
 
