@@ -1,6 +1,6 @@
 #include "kernels/sampling/apply_penalties.h"
 
-#include "handlers/call.h"
+#include "handlers/logits.h"
 
 namespace jaxdecode {
 namespace {
@@ -11,9 +11,8 @@ cudaError_t ApplyPenalties(const Call& call) {
   return LaunchApplyPenalties(
       {call.rows(), static_cast<int>(logits.core_size()), logits.float_type(),
        logits.rows<const void>(), generated.rows<const int32_t>(), generated.core_size(),
-       prompt.rows<const int32_t>(), prompt ? prompt.core_size() : 0,
-       call.operand("repetition").rows<const float>(), call.operand("presence").rows<const float>(),
-       call.operand("frequency").rows<const float>(), call.result(0).rows<float>()},
+       prompt.rows<const int32_t>(), prompt ? prompt.core_size() : 0, PenaltiesOf(call),
+       call.result(0).rows<float>()},
       call.stream());
 }
 

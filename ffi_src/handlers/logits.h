@@ -13,6 +13,25 @@ inline int32_t PerBeam(const Buffer& buffer) {
              : 0;
 }
 
+inline PenaltyArgs PenaltiesOf(const Call& call) {
+  const auto number = [&](const char* name) { return call.operand(name).rows<const float>(); };
+  return {number("repetition"), number("presence"), number("frequency")};
+}
+
+inline EditArgs EditsOf(const Call& call) {
+  const Buffer seen = call.operand("seen"), tallies = call.operand("tallies");
+  const Buffer ids = call.operand("bias_ids");
+  const auto size = [](const Buffer& x) { return static_cast<uint32_t>(x ? x.core_size() : 0); };
+  return {seen.rows<const uint32_t>(),
+          tallies.rows<const uint32_t>(),
+          PenaltiesOf(call),
+          ids.rows<const uint32_t>(),
+          call.operand("bias_values").rows<const float>(),
+          size(seen),
+          size(tallies) / 2,
+          size(ids)};
+}
+
 inline Logits LogitsOf(const Call& call, std::string_view name = "logits") {
   const Buffer values = call.operand(name), bias = call.operand("bias");
   const Buffer bitmask = call.operand("bitmask"), vocab_size = call.operand("vocab_size");
@@ -26,7 +45,8 @@ inline Logits LogitsOf(const Call& call, std::string_view name = "logits") {
           vocab_size.rows<const int32_t>(),
           PerBeam(bias),
           PerBeam(bitmask),
-          PerBeam(vocab_size)};
+          PerBeam(vocab_size),
+          EditsOf(call)};
 }
 
 inline FilterArgs FilterOf(const Call& call) {

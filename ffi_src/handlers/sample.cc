@@ -12,7 +12,7 @@ cudaError_t FilterLogits(const Call& call) {
 
 SampleArgs SampleOf(const Call& call) {
   return {FilterOf(call),
-          call.attribute("fine") ? 0 : ~0u,
+          static_cast<Mode>(call.attribute("mode")),
           call.result(0).rows<int32_t>().data,
           call.result(1).rows<float>().data,
           call.result(2).rows<float>().data,

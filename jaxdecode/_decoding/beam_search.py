@@ -21,7 +21,7 @@ from jaxdecode._decoding.rows import select_rows, take, take_rows, write_column
 from jaxdecode._decoding.stopping import ends_with_any
 from jaxdecode._decoding.strategy import Strategy
 from jaxdecode._ops.beams.candidates import MAX_BEAMS, BeamCandidates, beam_candidates
-from jaxdecode._ops.sampling.bias import dense
+from jaxdecode._ops.sampling.edits import edited, split_bias
 from jaxdecode._ops.sampling.options import DIVERSITY_RATE, adjusted
 from jaxdecode._ops.sampling.penalties import apply_penalties
 from jaxdecode._ops.sampling.softmax import softmax
@@ -262,13 +262,15 @@ class BeamSearch(Strategy[BeamState]):
             return x.reshape(*state.scores.shape, x.shape[-1])
 
         scores = state.scores
-        bias, width = self._array("bias"), logits.shape[-1]
-        bias = None if bias is None else jnp.reshape(dense(bias, width), (-1, 1, width))
+        bias = jax.tree.map(lambda x: x.reshape(-1, 1, x.shape[-1]), self._array("bias"))
         vocab_size = None if self.vocab_size is None else self._array("vocab_size").reshape(-1, 1)
         if processed is not None:
             if bias is not None:
                 # Renormalises for the bias alone, so a processor that does nothing changes nothing.
-                biased = adjusted(by_entry(logits), bias=bias, vocab_size=vocab_size)
+                array, edits = split_bias(bias, by_entry(logits))
+                biased = adjusted(
+                    edited(by_entry(logits), edits), bias=array, vocab_size=vocab_size
+                )
                 scores = scores - jax.nn.logsumexp(biased, axis=-1)
             logits = processed
         if self.repetition_penalty is not None and state.generated is not None:

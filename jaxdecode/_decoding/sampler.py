@@ -27,8 +27,8 @@ from jaxdecode.constraints import Constraint
 class Sampler(Settings, Strategy[SamplerState]):
     """Draws each token with `sample`. Pass it to `generate`, or call it from your own loop.
 
-    It is a pytree. `max_new_tokens`, `num_samples` and `implementation` are static. Every other
-    number is a leaf, one for the batch or one for each entry, so new values do not recompile.
+    It is a pytree. `max_new_tokens`, `num_samples`, `mode` and `implementation` are static. Every
+    other number is a leaf, one for the batch or one for each entry, so new values do not recompile.
     None turns an option off. The order is processor, penalties, bias, constraint, filters.
 
     Args:
@@ -36,7 +36,7 @@ class Sampler(Settings, Strategy[SamplerState]):
         eos_id: One id, a set of ids, or a set for each entry as `[B, E]` padded with -1.
         pad_id: Fills the output after a sequence's end.
         num_samples: N sequences for each entry, as an axis after the batch's.
-        temperature, top_k, top_p, min_p, bias, vocab_size, implementation: As for `sample`.
+        temperature, top_k, top_p, min_p, bias, vocab_size, mode, implementation: As for `sample`.
         top_p_decay, top_p_min, top_p_reset_id: After each token `top_p` is multiplied by the
             decay, down to the minimum. A reset id, given as `eos_id` is, restores it.
         repetition_penalty, presence_penalty, frequency_penalty: As for `apply_penalties`.

@@ -43,6 +43,7 @@ def step_fn(state, tokens, step):
         (sampler, "top_p_decay", 1.5, ValueError),
         (sampler, "top_p_min", -1, ValueError),
         (sampler, "repetition_penalty", 0, ValueError),
+        (sampler, "mode", "quick", ValueError),
         (sampler, "presence_penalty", np.inf, ValueError),
         (sampler, "eos_id", V, ValueError),
         (sampler, "eos_id", -2, ValueError),

@@ -13,6 +13,7 @@ from support import oracle
 from support.arrays import assert_same, both_ways, noise
 from support.automata import WORDY_WIDTH, varied, wander
 from support.constraints import EOS
+from support.edits import PENALTIES, check_steps
 from support.scoring import check_records, check_score, check_score_hidden
 from support.selection import check_sample, varied_rows
 
@@ -72,6 +73,23 @@ def test_sample_with_fine_noise_and_a_key_for_each_row():
     logits, keys = varied_rows(NARROW, np.float32)[:2], noise((2, 2), np.uint32)
     token = np.asarray(jd.sample(keys, logits, top_k=[3, 0], mode="high", **CUDA).token)
     assert token[0] in oracle.rank(logits[0])[:3] and 0 <= token[1] < NARROW
+
+
+@pytest.mark.parametrize(("vocab", "dtype"), [(WIDE, jnp.bfloat16), (NARROW, np.float32)])
+def test_sample_with_fast_noise(vocab, dtype):
+    check_paths([PATHS[4], PATHS[7], (NOISE, 1, 0, 1, 0)], vocab, dtype, mode="fast")
+
+
+@pytest.mark.parametrize(("vocab", "dtype"), [(WIDE - 1, jnp.bfloat16), (NARROW, np.float32)])
+def test_edits_and_history(vocab, dtype):
+    options = {"top_k": [20, 0], "top_p": 0.9, "bias": [{vocab - 1: 3, 5: -1}, None]}
+    check_steps(varied_rows(vocab, dtype)[:2], "cuda", PENALTIES, steps=2, **options)
+
+
+def test_beams_with_a_dict_bias():
+    logits = varied_rows(WIDE, jnp.bfloat16)[None, :2]
+    found = jd.beam_candidates(logits, np.zeros((1, 2)), 4, bias={WIDE - 1: 500}, **CUDA)
+    assert found.token[0, :2].tolist() == [WIDE - 1] * 2
 
 
 @pytest.mark.parametrize(("vocab", "k"), [(WIDE, 50), (WIDE, 3000), (NARROW, 3000)])

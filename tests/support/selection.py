@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.random import threefry_2x32
 
 import jaxdecode as jd
 from benchmarks import workloads
@@ -65,17 +66,21 @@ def check_filter(logits, implementation, **options):
     return got
 
 
-def check_sample(logits, implementation, key=KEY, **options):
+def check_sample(logits, implementation, key=KEY, mode="low", **options):
     """Checks the filter, then that `sample` draws from it what `jax.random.categorical` would."""
     filtered = check_filter(logits, implementation, **options)
-    got = jax.device_get(jd.sample(key, logits, **options, implementation=implementation))
+    got = jax.device_get(
+        jd.sample(key, logits, **options, mode=mode, implementation=implementation)
+    )
     valid = ~np.isnan(filtered[:, 0])
     np.testing.assert_array_equal(got.valid, valid)
     assert not got.token[~valid].any()
     assert np.isnan(got.logprob[~valid]).all() and np.isnan(got.raw_logprob[~valid]).all()
 
     rows, token = np.flatnonzero(valid), got.token[valid]
-    scores = filtered.astype(np.float64) + gumbel(key, filtered.shape)
+    scores = filtered.astype(np.float64) + {"low": gumbel, "fast": fast_gumbel}[mode](
+        key, filtered.shape
+    )
     assert_best_or_tied(scores[rows], token)
 
     x = oracle.adjust(logits, options.get("bias"))
@@ -100,6 +105,23 @@ def gumbel(key, shape):
     if key.ndim:
         return np.asarray(jax.vmap(lambda k: jax.random.gumbel(k, shape[-1:], jnp.float32))(key))
     return np.asarray(jax.random.gumbel(key, shape, jnp.float32))
+
+
+def fast_gumbel(key, shape):
+    """The noise of `mode="fast"` under one key, in float64 from JAX's own threefry."""
+
+    def hashed(index, high):
+        words = np.stack([np.full(shape, high), index]).astype(np.uint32)
+        return np.asarray(threefry_2x32(jax.random.key_data(key), words)).astype(np.float64)
+
+    def exponential(high, low):
+        return -np.log1p(-np.minimum((high + (low + 0.5) / 2**32) / 2**32, 1 - 2**-24))
+
+    rows, ids = np.indices(shape)
+    run, place = ids % 1024 // 256, ids % 8
+    high, low = hashed(rows * shape[1] + ids - 256 * run - place, 2**31)
+    own = np.where(8 * run + place == low % 32, 0, exponential(*hashed(rows * shape[1] + ids, 0)))
+    return -np.log(exponential(high, low - low % 32) / 32 + own)
 
 
 def assert_best_or_tied(scores, token):

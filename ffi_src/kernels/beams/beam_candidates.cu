@@ -194,9 +194,10 @@ cudaError_t LaunchBeamCandidates(const BeamCandidatesArgs& args, int64_t entries
   const bool wide = int64_t{args.beams} * most > kMaxMergedKeys && few < most;
   return WithFloatType(args.logits.type, [&](auto type) {
     using T = decltype(type);
-    const cudaError_t status = LaunchRound<T>({args, wide ? few : most, false}, entries, stream);
+    const auto launch = args.logits.edited() ? LaunchRound<Edited<T>> : LaunchRound<T>;
+    const cudaError_t status = launch({args, wide ? few : most, false}, entries, stream);
     if (status != cudaSuccess || !wide) return status;
-    return LaunchRound<T>({args, few, true}, entries, stream);
+    return launch({args, few, true}, entries, stream);
   });
 }
 

@@ -1,10 +1,9 @@
 // A block takes a slice of a row's vocabulary. It reads the whole history, and counts and lists the
 // tokens of its slice in shared memory. Then it writes the new logit of each one listed. Counts are
 // integers, so the result does not depend on the order of the list.
-#include <cmath>
-
 #include "kernels/core/lines.cuh"
 #include "kernels/sampling/apply_penalties.h"
+#include "kernels/sampling/penalties.cuh"
 
 namespace jaxdecode {
 namespace {
@@ -34,8 +33,6 @@ __device__ void ForTokens(const int32_t* tokens, int64_t length, uint32_t begin,
   }
 }
 
-__device__ bool Finite(float x) { return fabsf(x) < INFINITY; }
-
 template <typename T, int kHeld, bool kInPlace>
 __global__ void __launch_bounds__(lines::kBlock)
     ApplyPenaltiesKernel(const ApplyPenaltiesArgs args) {
@@ -56,9 +53,7 @@ __global__ void __launch_bounds__(lines::kBlock)
   };
 
   // These loads travel while the history is counted.
-  const float repetition = args.repetition.value_or(row, 1.0f);
-  const float presence = args.presence.value_or(row, 0.0f);
-  const float frequency = args.frequency.value_or(row, 0.0f);
+  const Penalties penalise = Penalties::Of(args.penalties, row);
   T held[kHeld] = {};
   if (!kInPlace) for_places([&](int i, int place) { held[i] = in[place]; });
 
@@ -74,7 +69,7 @@ __global__ void __launch_bounds__(lines::kBlock)
   ForTokens(args.prompt[row], args.prompt_length, begin, count,
             [&](uint32_t place) { list_once(place, atomicOr(counters + place, kInPrompt)); });
 
-  if (!(repetition > 0 && Finite(repetition) && Finite(presence) && Finite(frequency))) {
+  if (!penalise.valid()) {
     for_places([&](int, int place) { out[place] = NAN; });
     return;
   }
@@ -83,10 +78,8 @@ __global__ void __launch_bounds__(lines::kBlock)
 
 #pragma unroll 1
   for (uint32_t i = threadIdx.x; i < listed; i += lines::kBlock) {
-    const uint32_t place = list[i], times = counters[place] & ~kInPrompt;
-    const float logit = static_cast<float>(in[place]);
-    const float x = logit > 0 ? logit / repetition : logit * repetition;
-    out[place] = times ? x - presence - frequency * static_cast<float>(times) : x;
+    const uint32_t place = list[i];
+    out[place] = penalise(static_cast<float>(in[place]), counters[place] & ~kInPrompt);
   }
 }
 

@@ -1,7 +1,7 @@
 // Repetition, presence and frequency penalties. In place, it touches only the history's tokens.
 #pragma once
 
-#include "kernels/core/rows.h"
+#include "kernels/sampling/history.h"
 
 namespace jaxdecode {
 
@@ -14,9 +14,7 @@ struct ApplyPenaltiesArgs {
   int64_t generated_length;
   Rows<const int32_t> prompt;
   int64_t prompt_length;
-  Rows<const float> repetition;  // each penalty is off if absent
-  Rows<const float> presence;
-  Rows<const float> frequency;
+  PenaltyArgs penalties;
   Rows<float> out;  // may be `logits`
 };
 

@@ -1,75 +1,12 @@
-// jax.random.categorical's draw: the argmax of value / temperature plus Gumbel noise, where a
-// token's noise comes from threefry2x32 of its flat index.
+// The draw: the argmax of value / temperature plus the noise of noise.cuh.
 //
-// The noise is -log(-log(1 - tail)) for a uniform `tail`, so it is at most -log(tail). A token
-// therefore needs no logarithm unless its tail is small enough to win, and no hash if no tail is.
+// A token needs no logarithm unless its tail is small enough to win, and no hash if no tail is.
 #pragma once
 
+#include "kernels/sampling/noise.cuh"
 #include "kernels/selection/tempering.cuh"
-#include "kernels/selection/tiles.cuh"
 
 namespace jaxdecode::selection {
-
-// Hashes side by side, since each is one long chain.
-template <int kCount>
-JD_INLINE void Threefry(uint2 key, uint2 (&xs)[kCount]) {
-  constexpr int kRotations[2][4] = {{13, 15, 26, 6}, {17, 29, 16, 24}};
-  const uint32_t keys[3] = {key.x, key.y, key.x ^ key.y ^ 0x1bd11bdau};
-  for (uint2& x : xs) x = {x.x + keys[0], x.y + keys[1]};
-#pragma unroll
-  for (int group = 1; group <= 5; ++group) {
-#pragma unroll
-    for (int round = 0; round < 4; ++round) {
-      for (uint2& x : xs) {
-        x.x += x.y;
-        x.y = __funnelshift_l(x.y, x.y, kRotations[(group - 1) % 2][round]) ^ x.x;
-      }
-    }
-    const uint2 injected{keys[group % 3], keys[(group + 1) % 3] + group};
-    for (uint2& x : xs) x = {x.x + injected.x, x.y + injected.y};
-  }
-}
-
-struct Noise {
-  uint2 key;
-  Word counter;
-  uint32_t coarse;  // as in SampleArgs
-
-  JD_INLINE float SmallestTail() const { return coarse ? 0x1p-23f : 0x1p-65f; }
-
-  template <int kCount>
-  JD_INLINE void Hash(const uint32_t (&ids)[kCount], uint2 (&hashes)[kCount]) const {
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      const Word index = counter + ids[i];
-      hashes[i] = {static_cast<uint32_t>(index >> 32), static_cast<uint32_t>(index)};
-    }
-    Threefry(key, hashes);
-  }
-
-  // The tail's first 32 bits, or a little less.
-  JD_INLINE uint32_t Leading(uint2 hash) const { return hash.x ^ (~hash.y & coarse); }
-
-  template <int kCount>
-  JD_INLINE void Tails(const uint32_t (&ids)[kCount], float (&tails)[kCount]) const {
-    uint2 hashes[kCount];
-    Hash(ids, hashes);
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      tails[i] = 2 - __uint_as_float((hashes[i].x ^ hashes[i].y) >> 9 | 0x3f800000u);
-    }
-    if (coarse) return;
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      const float low = (__uint2float_rn(hashes[i].y) + 0.5f) * 0x1p-32f;
-      tails[i] = fminf((__uint2float_rn(hashes[i].x) + low) * 0x1p-32f, 1 - 0x1p-24f);
-    }
-  }
-
-  JD_INLINE float Gumbel(float tail) const {
-    return -logf(coarse ? -logf(fmaxf(1 - tail, FLT_MIN)) : -log1pf(-tail));
-  }
-};
 
 // One thread's share of a draw. The lanes of a warp offer together, and tell each other the score
 // to beat.
@@ -84,6 +21,7 @@ class Draw {
   // The best score that this thread has found, with its token, and that token's value.
   JD_INLINE MaxKey best() const { return best_; }
   JD_INLINE float best_value() const { return best_value_; }
+  JD_INLINE bool fast() const { return noise_.mode == Mode::kFast; }
 
   // The row's best token is always kept, and scores this at least.
   JD_INLINE void Restart() { best_ = {}, reach_ = Reach(top_score_ + kLowestNoise); }
@@ -139,6 +77,26 @@ class Draw {
     }
     // The margins cover the roundings of a tail.
     return !(least * 0x1.ffcp-33f > WinningTail(top) + 0x1p-22f);
+  }
+
+  // MayWin for fast noise, with a bit for the lane's group in each of some tiles.
+  template <int kRun, int kCount>
+  JD_INLINE uint32_t LeadersMayWin(const uint32_t (&tiles)[kCount],
+                                   const float (&tops)[kCount]) const {
+    uint32_t bits = 0;
+    // A group with shorter runs than a family's has half of each of two families.
+#pragma unroll 1
+    for (int element = 0; element < Noise::kFamilyRun; element += kRun) {
+      uint32_t ids[kCount];
+      uint2 hashes[kCount];
+      for (int i = 0; i < kCount; ++i) ids[i] = TokenId<kRun>(tiles[i], element);
+      noise_.HashFamilies(ids, hashes);
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        bits |= !(hashes[i].x * (0x1.ffcp-33f / kGroup) > WinningTail(tops[i])) << i;
+      }
+    }
+    return bits;
   }
 
  private:

@@ -9,9 +9,12 @@ struct FilterLogitsArgs {
   Rows<float> out;
 };
 
+// The kinds of noise, as `mode` names them: see draw.cuh.
+enum class Mode : uint32_t { kLow, kHigh, kFast };
+
 struct SampleArgs {
   FilterArgs filter;
-  uint32_t coarse;  // all ones, or zero if the noise takes 64 random bits
+  Mode mode;
   int32_t* token;
   float* logprob;
   float* raw_logprob;
@@ -27,6 +30,8 @@ struct SampleExtrasArgs : SampleArgs {
 
 cudaError_t LaunchFilterLogits(const FilterLogitsArgs& args, int64_t rows, cudaStream_t stream);
 cudaError_t LaunchSample(const SampleArgs& args, int64_t rows, cudaStream_t stream);
+// What LaunchSample does with edits. No other launch here takes them.
+cudaError_t LaunchSampleEdited(const SampleArgs& args, int64_t rows, cudaStream_t stream);
 cudaError_t LaunchSampleExtras(const SampleExtrasArgs& args, int64_t rows, cudaStream_t stream);
 
 }  // namespace jaxdecode

@@ -67,6 +67,25 @@ JD_INLINE uint32_t Sieve(SearchStorage& shared, Key floor, const Draw& draw) {
   return losers;
 }
 
+// Sieve, for fast noise. It takes one hash for a whole group, so every tile is tried.
+template <typename T>
+JD_INLINE uint32_t SieveByLeaders(SearchStorage& shared, const Draw& draw) {
+  const Units units(shared.row());
+  uint32_t winners = 0;
+#pragma unroll 1
+  for (int slot = 0; units.FirstTile(slot) < units.tiles; slot += kSummaryBatch) {
+    float tops[kSummaryBatch];
+    for (int i = 0; i < kSummaryBatch; ++i) tops[i] = shared.scan.maxima[SummaryOf(slot + i)];
+#pragma unroll 1
+    for (uint32_t next = 0; next < units.unit_tiles; ++next) {
+      uint32_t tiles[kSummaryBatch];
+      for (int i = 0; i < kSummaryBatch; ++i) tiles[i] = units.FirstTile(slot + i) + next;
+      winners |= draw.LeadersMayWin<Tokens<T>::kRun>(tiles, tops) << slot;
+    }
+  }
+  return ~winners;
+}
+
 // Draws from the tokens down to `last`. If their `mass` is zero it is added up on the way. If it is
 // known, a score to beat rules out most of them unseen. A peaked row gets one from its likeliest
 // tokens, which go first. Any other guesses one, and is drawn again if no token reaches it.
@@ -87,7 +106,10 @@ JD_INLINE Drawn DrawFromRow(SearchStorage& shared, Key last, Weight mass, const 
 #pragma unroll 1
   while (true) {
     draw.Demand(demanded);
-    const uint32_t losers = flat && demanded > -INFINITY ? Sieve<T>(shared, range.lo, draw) : 0;
+    const uint32_t losers = demanded == -INFINITY ? 0
+                            : draw.fast()         ? SieveByLeaders<T>(shared, draw)
+                            : flat                ? Sieve<T>(shared, range.lo, draw)
+                                                  : 0;
     Sum weighed;
     const auto offer = [&](const auto& batch) {
       uint32_t wanted = (1 << batch.kSize) - 1;
@@ -182,7 +204,7 @@ JD_INLINE Sampled SampleRow(SampleStorage& shared, const SampleArgs& args, Scann
   LoadNumbers(shared.numbers, args.filter, index);
   if (threadIdx.x == 0) {
     shared.noise = {numbers[kKey], Word{numbers[kCounter].x} << 32 | numbers[kCounter].y,
-                    args.coarse};
+                    args.mode};
   }
   const auto [own_best, best] = detail::ScanWithTotals<T, kExtras>(
       shared, view, pass, Settings(numbers, args.filter.logits.width));
@@ -191,10 +213,11 @@ JD_INLINE Sampled SampleRow(SampleStorage& shared, const SampleArgs& args, Scann
   const Settings settings(numbers, args.filter.logits.width);  // the scan has no room to keep them
 
   // Whichever thread holds the result writes it, with no need to read the token again.
-  Sampled sampled{settings.Valid(top)};
+  Sampled sampled{settings.Valid(top) && (!kEdited<T> || shared.row().edits.penalties.valid())};
   const auto write = [&](uint32_t token, float value, float logprob) {
     const bool valid = !isnan(value);
-    if (const Reader<T> reader(shared.row()); valid && reader.adjusts()) value = reader.Raw(token);
+    if (const Reader<T> reader(shared.row()); valid && (kEdited<T> || reader.adjusts()))
+      value = reader.Raw(token);
     args.token[index] = token;
     args.logprob[index] = logprob;
     args.raw_logprob[index] = LogprobOf(value, shared.raw.top, 1, logf(shared.raw.sum));
@@ -231,6 +254,17 @@ JD_INLINE Sampled SampleRow(SampleStorage& shared, const SampleArgs& args, Scann
 inline RowWork SampleWork(const FilterArgs& filter) {
   // With neither top-k nor min-p, a few rows may have most of their tokens to go over again.
   return {UsefulBlocks(filter.logits.width), !filter.numbers[kTopK] && !filter.numbers[kMinP]};
+}
+
+template <typename T>
+__global__ void __launch_bounds__(kThreads, kBlocksPerSm) SampleKernel(const SampleArgs args) {
+  SampleRow<T, /*kExtras=*/false>(DynamicShared<SampleStorage>(), args);
+}
+
+template <typename T>
+cudaError_t LaunchSampleOf(const SampleArgs& args, int64_t rows, cudaStream_t stream) {
+  return LaunchTeams(SampleKernel<T>, sizeof(SampleStorage), rows, SampleWork(args.filter), stream,
+                     args);
 }
 
 }  // namespace jaxdecode::selection

@@ -1,4 +1,5 @@
-// The one policy that turns logits into values. Today it adds the bias.
+// The policy for what changes every logit of a row, which today is the bias. What changes only a
+// few is an edit, and comes first: see edits.cuh.
 //
 // Every read of a value goes through Apply, so a new adjustment is a member here, a term of
 // `active` and a step of Apply. It must depend on the token alone, since tokens are read again in

@@ -2,13 +2,24 @@
 // docs/architecture.md gives an order for the rest of the folder.
 //
 // A row has a logit for each token, and a token's id is its index in the row. A token's value is
-// its logit in float32, after the bias. A token is banned, which is to have the value -inf, if its
-// bit in the bitmask is clear. Ids from `vocab_size` on are padding, and are not part of the row.
+// its logit in float32, after any penalties and bias. A token is banned, which is to have the value
+// -inf, if its bit in the bitmask is clear. Ids from `vocab_size` on are padding, and are not part
+// of the row.
 #pragma once
 
-#include "kernels/core/rows.h"
+#include "kernels/sampling/history.h"
 
 namespace jaxdecode {
+
+// What edits.cuh applies: a history with its penalties, and a bias for `listed` ids. Beams share
+// it.
+struct EditArgs {
+  Rows<const uint32_t> seen, tallies;
+  PenaltyArgs penalties;
+  Rows<const uint32_t> ids;
+  Rows<const float> biases;
+  uint32_t seen_words, places, listed;
+};
 
 struct Logits {
   Rows<const void> values;
@@ -24,6 +35,9 @@ struct Logits {
   // For operands that hold a part for each beam: how far apart the parts are, or 0 if shared.
   int32_t bias_per_beam, bitmask_per_beam, vocab_size_per_beam;
 
+  EditArgs edits;
+
+  bool edited() const { return edits.seen || edits.ids; }
   bool adjusted() const { return static_cast<bool>(bias); }  // as Adjustment::active
 };
 

@@ -1,12 +1,14 @@
 // Reads one row as float32: a group at a time, or a few tokens by id.
 //
-// A group passes through three stages: raw logits, adjusted values, and those with the banned
-// tokens at -inf. A row is plain if it is whole aligned runs with no adjustment, as most are, and
-// code that is told so leaves out the other cases. The reader uses no shared memory.
+// A group passes through three stages: raw logits, values after the edits and the adjustment, and
+// those with the banned tokens at -inf. A row is plain if it is whole aligned runs with no
+// adjustment, as most are, and code that is told so leaves out the other cases. The reader uses no
+// shared memory.
 #pragma once
 
 #include "kernels/core/launch.cuh"
 #include "kernels/selection/adjustment.cuh"
+#include "kernels/selection/edits.cuh"
 
 namespace jaxdecode::selection {
 
@@ -19,14 +21,16 @@ struct alignas(16) RowView {
   uint32_t tiles, unit_tiles;
   Adjustment adjustment;
   bool plain;
+  Edits edits;
 };
 
 template <typename T>
 JD_INLINE RowView ViewOf(const Logits& logits, uint32_t row, int64_t beam = 0) {
   RowView view{};
-  view.logits = static_cast<const T*>(logits.values[row]) + beam * logits.width;
+  view.logits = static_cast<const Element<T>*>(logits.values[row]) + beam * logits.width;
   view.width = logits.width;
-  view.adjustment = Adjustment::Of<T>(logits, row, beam);
+  view.adjustment = Adjustment::Of<Element<T>>(logits, row, beam);
+  if (kEdited<T>) view.edits = Edits::Of(logits.edits, row);
   if (logits.bitmask) {
     view.mask = logits.bitmask[row] + beam * logits.bitmask_per_beam;
     view.mask_words = logits.mask_words;
@@ -35,18 +39,30 @@ JD_INLINE RowView ViewOf(const Logits& logits, uint32_t row, int64_t beam = 0) {
     const int32_t size = logits.vocab_size[row][beam * logits.vocab_size_per_beam];
     view.width = max(0, min(logits.width, size));
   }
-  view.plain = !view.adjustment.active() &&
-               (reinterpret_cast<uintptr_t>(view.logits) | view.width * sizeof(T)) % 16 == 0;
+  const uint32_t bytes = view.width * sizeof(Element<T>);
+  view.plain =
+      !view.adjustment.active() && (reinterpret_cast<uintptr_t>(view.logits) | bytes) % 16 == 0;
   view.tiles = CeilDiv<uint32_t>(view.width, kTile);
   view.unit_tiles = max(1u, CeilDiv<uint32_t>(view.tiles, kMaxUnits));
   return view;
 }
 
-// The same row at its raw stage.
+// The same row at its raw stage, for a reader of a type that is not Edited.
 JD_INLINE RowView RawView(RowView view) {
   view.adjustment = {}, view.mask = nullptr;
   return view;
 }
+
+// A bit for each token, and zeros beyond its words.
+struct TokenBits {
+  const uint32_t* words;
+  uint32_t count;
+
+  JD_INLINE uint32_t Word(uint32_t index) const { return index < count ? __ldg(words + index) : 0; }
+  // The token's bit, with those of the rest of its word above it.
+  JD_INLINE uint32_t From(uint32_t id) const { return Word(id / 32) >> id % 32; }
+  JD_INLINE uint32_t LaneWord(uint32_t tile) const { return Word(tile * kLanes + Lane()); }
+};
 
 // For Reader::Hits: sets the sign bit for a value outside those of two keys. A NaN is inside.
 class Outside {
@@ -63,28 +79,42 @@ class Outside {
   float minus_lo_, hi_;
 };
 
-template <typename T>
+template <typename Type>
 class Reader {
+  using T = Element<Type>;
+
  public:
   static constexpr int kVectorRun = 16 / sizeof(T);
 
-  JD_INLINE explicit Reader(const RowView& view)
+  JD_INLINE explicit Reader(const RowView& view) : Reader(view, view.edits) {}
+
+  // `edits` is a copy of the view's in shared memory. Fetch does not read it.
+  JD_INLINE Reader(const RowView& view, const Edits& edits)
       : logits_(static_cast<const T*>(view.logits)),
+        edits_(edits),
+        seen_{view.edits.seen, view.edits.seen_words},
         adjustment_(view.adjustment),
-        mask_(view.mask),
+        mask_{view.mask, view.mask_words},
         width_(view.width),
-        plain_(view.plain),
-        mask_words_(view.mask_words) {}
+        plain_(view.plain) {}
 
   JD_INLINE bool plain() const { return plain_; }
   JD_INLINE bool adjusts() const { return adjustment_.active(); }
-  JD_INLINE bool has_mask() const { return mask_ != nullptr; }
+  JD_INLINE bool has_mask() const { return mask_.words != nullptr; }
 
   JD_INLINE float Raw(uint32_t id) const { return Widen(__ldg(logits_ + id)); }
 
   template <int kCount>
   JD_INLINE void Adjusted(const uint32_t (&ids)[kCount], float (&values)[kCount]) const {
     for (int i = 0; i < kCount; ++i) values[i] = Raw(ids[i]);
+    if constexpr (kEdited<Type>) {
+      bool seen[kCount];
+      for (int i = 0; i < kCount; ++i) seen[i] = seen_.From(ids[i]) & 1;
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        if (seen[i] || edits_.listed) values[i] = edits_(ids[i], values[i], seen[i]);
+      }
+    }
     adjustment_.Apply<T>(AtIds<kCount>{ids}, values);
   }
 
@@ -97,14 +127,14 @@ class Reader {
   JD_INLINE float Value(uint32_t id) const {
     if (id >= width_) return -INFINITY;
     const float value = Adjusted(id);
-    return !has_mask() || WordAt(id / 32) >> id % 32 & 1 ? value : -INFINITY;
+    return !has_mask() || mask_.From(id) & 1 ? value : -INFINITY;
   }
 
   // A tile whose loads are in flight.
   struct Fetched {
     Packed<T, kVectorRun> packed{};
     bool whole = false;
-    uint32_t mask_word = 0;
+    uint32_t mask_word = 0, seen_word = 0;
   };
 
   // `kPlain` promises a plain row, and leaves out the code for any other.
@@ -112,6 +142,7 @@ class Reader {
   JD_INLINE void Fetch(uint32_t tile, Fetched& fetched) const {
     fetched.whole = fetched.packed.template TryLoad<kPlain>(logits_, width_, tile);
     if (has_mask()) fetched.mask_word = MaskWord(tile);
+    if (kEdited<Type>) fetched.seen_word = seen_.LaneWord(tile);
   }
 
   // Puts the raw logits in `x`, and returns the largest.
@@ -136,9 +167,36 @@ class Reader {
     adjustment_.Apply<T>(AtGroup<kRun>{tile, width_}, x);
   }
 
+  // A warp's: gives the touched tokens of an adjusted group their values.
+  JD_INLINE void Edit(uint32_t tile, uint32_t seen_word, Group& x) const {
+    const uint32_t touched = LaneBits(seen_word) | edits_.Listed<kVectorRun>(tile, Lane());
+    ForValues(tile, Lane(), touched, [&](uint32_t bit, float value) {
+#pragma unroll
+      for (int i = 0; i < kGroup; ++i) x[i] = bit >> i & 1 ? value : x[i];
+    });
+  }
+
+  // A warp's: the largest that Edit and Ban would leave of raw logits, in a row with no adjustment.
+  // Penalties nearly always lower a token, and then matter only in a group whose best they touch.
+  JD_INLINE float LargestEdited(uint32_t tile, uint32_t mask_word, uint32_t seen_word,
+                                const Group& x, float raw_largest) const {
+    const uint32_t allowed = has_mask() ? LaneBits(mask_word) : ~0u, seen = LaneBits(seen_word);
+    const uint32_t listed = edits_.Listed<kVectorRun>(tile, Lane()),
+                   rest = allowed & ~seen & ~listed;
+    float largest = LargestOf(x, [&](auto use) {
+#pragma unroll
+      for (int i = 0; i < kGroup; ++i) use(i, rest >> i & 1);
+    });
+    const bool beaten = largest == raw_largest && edits_.penalties.never_raise();
+    ForValues(tile, Lane(), allowed & (beaten ? listed : seen | listed),
+              [&](uint32_t, float value) { largest = MaxOrNan(largest, value); });
+    return largest;
+  }
+
   // The lane's group before its mask: in vectors if `kPlain`, and else in runs of one token.
   template <bool kPlain>
   JD_INLINE void LoadAdjusted(uint32_t tile, Group& x) const {
+    static_assert(!kEdited<Type>);
     if constexpr (kPlain) {
       Packed<T, kVectorRun> packed;
       packed.template TryLoad<true>(logits_, width_, tile);
@@ -158,7 +216,6 @@ class Reader {
     const bool whole =
         plain() ? packed.template TryLoad<true>(logits_, width_, tile, lane)
                 : !adjusts() && packed.template TryLoad<false>(logits_, width_, tile, lane);
-    constexpr uint32_t kRunBits = (1u << kVectorRun) - 1;
     uint32_t allowed = ~0u;
     if (has_mask() || (tile + 1) * kTile > width_) {
       allowed = 0;
@@ -166,7 +223,7 @@ class Reader {
       for (int i = 0; i < kGroup; i += kVectorRun) {
         const uint32_t id = first + Offset<kVectorRun>(i);
         const uint32_t beyond = kVectorRun - min(width_ - min(id, width_), kVectorRun);
-        allowed |= (kRunBits >> beyond & (has_mask() ? WordAt(id / 32) >> id % 32 : ~0u)) << i;
+        allowed |= (kRunBits >> beyond & (has_mask() ? mask_.From(id) : ~0u)) << i;
       }
     }
 
@@ -182,6 +239,13 @@ class Reader {
 #pragma unroll
       for (int run = 0; run < kGroup; run += kVectorRun) {
         bits += missed([&](int i) { return packed[run + i]; }) << run;
+      }
+      if constexpr (kEdited<Type>) {
+        const uint32_t touched = GroupBits(first, [&](uint32_t id) { return seen_.From(id); }) |
+                                 edits_.Listed<kVectorRun>(tile, lane);
+        ForValues(tile, lane, touched & allowed, [&](uint32_t bit, float value) {
+          bits = misses(value) >> 31 ? bits | bit : bits & ~bit;
+        });
       }
     } else {
 #pragma unroll 1
@@ -204,7 +268,7 @@ class Reader {
   }
 
   // Each lane of a warp loads one word of the tile's bitmask, for Ban to share out.
-  JD_INLINE uint32_t MaskWord(uint32_t tile) const { return WordAt(tile * kLanes + Lane()); }
+  JD_INLINE uint32_t MaskWord(uint32_t tile) const { return mask_.LaneWord(tile); }
 
   template <int kRun = kVectorRun>
   JD_INLINE static void Ban(uint32_t mask_word, Group& x) {
@@ -213,35 +277,70 @@ class Reader {
 
   // The largest that Ban would leave, in half the instructions.
   JD_INLINE static float LargestAllowed(uint32_t mask_word, const Group& x) {
+    return LargestOf(x, [&](auto use) { ForBits<kVectorRun>(mask_word, use); });
+  }
+
+ private:
+  static constexpr uint32_t kRunBits = (1u << kVectorRun) - 1;
+
+  // The largest of the elements for which `choose` calls use(element, true).
+  template <typename Choose>
+  JD_INLINE static float LargestOf(const Group& x, Choose choose) {
     float parts[4] = {-INFINITY, -INFINITY, -INFINITY, -INFINITY};
-    ForBits<kVectorRun>(mask_word, [&](int i, bool allowed) {
-      if (allowed) parts[i % 4] = MaxOrNan(parts[i % 4], x[i]);
+    choose([&](int i, bool chosen) {
+      if (chosen) parts[i % 4] = MaxOrNan(parts[i % 4], x[i]);
     });
     return MaxOrNan(MaxOrNan(parts[0], parts[1]), MaxOrNan(parts[2], parts[3]));
   }
 
- private:
+  // A bit for each element of the group that starts at `first`. from(id) gives those of a run.
+  template <typename From>
+  JD_INLINE static uint32_t GroupBits(uint32_t first, From from) {
+    uint32_t bits = 0;
+#pragma unroll
+    for (int i = 0; i < kGroup; i += kVectorRun) {
+      bits |= (from(first + Offset<kVectorRun>(i)) & kRunBits) << i;
+    }
+    return bits;
+  }
+
+  // A warp's: the bits from the tile's `offset`-th token on, out of the lanes' words.
+  JD_INLINE static uint32_t Shared(uint32_t word, uint32_t offset) {
+    return __shfl_sync(kAllLanes, word, offset / 32) >> offset % 32;
+  }
+
+  JD_INLINE static uint32_t LaneBits(uint32_t word) {
+    return GroupBits(TokenId<kVectorRun>(0, 0), [&](uint32_t at) { return Shared(word, at); });
+  }
+
+  // A thread's: calls use(bit, value) for the elements of a group that have a bit and are in the
+  // row.
+  template <typename Use>
+  JD_INLINE void ForValues(uint32_t tile, uint32_t lane, uint32_t bits, Use use) const {
+#pragma unroll 1
+    for (; bits; bits &= bits - 1) {
+      const uint32_t id = TokenId<kVectorRun>(tile, __ffs(bits) - 1, lane);
+      if (id < width_) use(bits & -bits, Adjusted(id));
+    }
+  }
+
   template <int kRun, typename Use>
   JD_INLINE static void ForBits(uint32_t mask_word, Use use) {
 #pragma unroll
     for (int i = 0; i < kGroup; i += kRun) {
-      const uint32_t id = TokenId<kRun>(0, i);
-      const uint32_t bits = __shfl_sync(kAllLanes, mask_word, id / 32) >> id % 32;
+      const uint32_t bits = Shared(mask_word, TokenId<kRun>(0, i));
 #pragma unroll
       for (int j = 0; j < kRun; ++j) use(i + j, bits >> j & 1);
     }
   }
 
-  JD_INLINE uint32_t WordAt(uint32_t index) const {
-    return index < mask_words_ ? __ldg(mask_ + index) : 0;
-  }
-
   const T* logits_;
+  const Edits& edits_;
+  TokenBits seen_;
   Adjustment adjustment_;
-  const uint32_t* mask_;
+  TokenBits mask_;
   uint32_t width_;
   bool plain_;
-  uint32_t mask_words_;
 };
 
 }  // namespace jaxdecode::selection

@@ -51,6 +51,9 @@ struct Summing {
   bool on = false;
   float rate = 0;
   Stage stage = Stage::kMasked;
+
+  // The last stage whose groups the scan works out in full.
+  JD_INLINE Stage last_read() const { return on || stage != Stage::kMasked ? stage : Stage::kRaw; }
 };
 
 // It starts the team and the first loads, so construct it first of all.
@@ -60,26 +63,27 @@ class Scan {
   // `Storage` has a TeamStorage `team`, a ScanStorage `scan` and a SumStorage `sums`.
   template <typename Storage>
   JD_INLINE Scan(Storage& shared, const RowView& view)
-      : stream_(view), storage_(shared.scan), sums_(shared.sums) {
+      : stream_(view, shared.scan.view.edits), storage_(shared.scan), sums_(shared.sums) {
     team::Start(shared.team);
     if (threadIdx.x == 0) storage_.view = view;
   }
 
   // Returns this thread's best value, keyed by the first tile that holds it. The team's next step
-  // must be to Reduce. It calls observe(stage, group, largest) at each stage of each group, though
-  // at kMasked only if it sums there, and finish(slot, sums) before it stores a summary. `Sums` is
+  // must be to Reduce. It calls observe(stage, group, largest) at each stage of each group, up to
+  // `summing.last_read()`, and finish(slot, sums) before it stores a summary. `Sums` is
   // Normaliser or Moments.
   template <typename Sums = Normaliser, typename Observe = Nothing, typename Finish = Nothing>
   JD_INLINE MaxKey Run(Summing summing = {}, Observe observe = {}, Finish finish = {}) {
     MaxKey best;
     float top = -INFINITY;
     Sums sums;
-    const bool bans = summing.on && summing.stage == Stage::kMasked;
+    const Stage last_read = summing.last_read();
+    if (kEdited<T>) __syncthreads();  // for the stored view's edits
     team::Join();
     stream_.Run(
         [&](Stage stage, uint32_t tile, const Group& x, float largest) {
           if (summing.on && stage == summing.stage) sums.Add(x, largest, summing.rate);
-          if (stage != Stage::kMasked || bans) observe(stage, x, largest);
+          if (stage <= last_read) observe(stage, x, largest);
           if (stage != Stage::kMasked) return;
           top = MaxOrNan(top, largest);
           best.Merge({MakeKey(largest, tile)});
@@ -90,7 +94,7 @@ class Scan {
           sums_[SummaryOf(slot)] = {sums.top, sums.sum};
           top = -INFINITY, sums = {};
         },
-        bans);
+        last_read);
     return best;
   }
 

@@ -48,17 +48,21 @@ enum class Stage { kRaw, kAdjusted, kMasked };
 template <typename T>
 class Stream {
  public:
-  JD_INLINE explicit Stream(const RowView& view) : units_(view), reader_(view) {
+  JD_INLINE explicit Stream(const RowView& view) : Stream(view, view.edits) {}
+
+  // `edits` is as for Reader.
+  JD_INLINE Stream(const RowView& view, const Edits& edits) : units_(view), reader_(view, edits) {
     if (units_.first >= units_.tiles) return;
     WithPlain(
         [&](auto plain) { reader_.template Fetch<decltype(plain)::value>(units_.first, next_); });
   }
 
   // Calls observe(stage, tile, group, largest) at each stage of each group, and finish(slot) after
-  // each unit. Unless it `bans`, a mask changes only `largest`.
+  // each unit. The group is right only up to the stage `last_read`. After it only `largest` is, and
+  // then only at kMasked.
   template <typename Observe, typename Finish>
-  JD_INLINE void Run(Observe observe, Finish finish, bool bans = true) {
-    WithPlain([&](auto plain) { Run<decltype(plain)::value>(observe, finish, bans); });
+  JD_INLINE void Run(Observe observe, Finish finish, Stage last_read = Stage::kMasked) {
+    WithPlain([&](auto plain) { Run<decltype(plain)::value>(observe, finish, last_read); });
   }
 
  private:
@@ -69,17 +73,26 @@ class Stream {
   }
 
   template <bool kPlain, typename Observe, typename Finish>
-  JD_INLINE void Run(Observe observe, Finish finish, bool bans) {
+  JD_INLINE void Run(Observe observe, Finish finish, Stage last_read) {
+    const bool bans = last_read == Stage::kMasked;
     units_.ForSlots([&](int slot) {
       units_.ForTiles(slot, [&](uint32_t tile, bool last) {
         Group x;
         float largest = reader_.template Unpack<kPlain>(tile, next_, x);
-        const uint32_t mask_word = next_.mask_word;
+        const uint32_t mask_word = next_.mask_word, seen_word = next_.seen_word;
         const uint32_t following = last ? units_.FirstTile(slot + 1) : tile + 1;
         if (following < units_.tiles) reader_.template Fetch<kPlain>(following, next_);
 
         observe(Stage::kRaw, tile, x, largest);
-        if (!kPlain && reader_.adjusts()) reader_.Adjust(tile, x), largest = Largest(x);
+        const bool adjusts = !kPlain && reader_.adjusts();
+        if (adjusts) reader_.Adjust(tile, x), largest = Largest(x);
+        if constexpr (kEdited<T>) {
+          if (last_read == Stage::kRaw && !adjusts) {
+            largest = reader_.LargestEdited(tile, mask_word, seen_word, x, largest);
+            return observe(Stage::kMasked, tile, x, largest);
+          }
+          reader_.Edit(tile, seen_word, x), largest = Largest(x);
+        }
         observe(Stage::kAdjusted, tile, x, largest);
         if (reader_.has_mask() && bans) reader_.Ban(mask_word, x), largest = Largest(x);
         if (reader_.has_mask() && !bans) largest = reader_.LargestAllowed(mask_word, x);

@@ -16,7 +16,13 @@ from jaxdecode._decoding.queue.plan import Plan
 from jaxdecode._decoding.results import FinishReason, is_running
 from jaxdecode._decoding.rows import gather_rows, put_rows
 from jaxdecode._decoding.sampler import Sampler
-from jaxdecode._decoding.sampling.state import SamplerState, blank_buffers, only_rows, with_rows
+from jaxdecode._decoding.sampling.state import (
+    SamplerState,
+    blank_buffers,
+    first_history,
+    only_rows,
+    with_rows,
+)
 
 # The fields of a state that make a result.
 _OUTPUTS = ("generated", "logprobs", "raw_logprobs", "extras", "lengths", "finish_reason")
@@ -54,9 +60,11 @@ class Queue:
         """The state of these rows before their first token."""
         # New buffers, so that the queue's own are free to become the result.
         buffers = blank_buffers(self.sampler, len(rows))
-        state = replaced(only_rows(self.state), **dict.fromkeys(buffers))
+        state = replaced(only_rows(self.state), history=None, **dict.fromkeys(buffers))
+        state = gather_rows(state, rows)
         return replaced(
-            gather_rows(state, rows),
+            state,
+            history=first_history(self.sampler, state.prompt, len(rows), state.logits_width),
             step=self.state.step,
             width=1,
             entry=jnp.minimum(rows // self.state.width, len(self.prompts) - 1),

@@ -1,6 +1,7 @@
 """Chooses each row's next token. It changes no state, so any number of positions can share it."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,8 @@ from jaxdecode._core.types import PyTree
 from jaxdecode._decoding.sampling.extras import pack
 from jaxdecode._decoding.sampling.settings import Settings
 from jaxdecode._decoding.sampling.state import SamplerState, spread_key
+from jaxdecode._ops.sampling.bias import TokenBias
+from jaxdecode._ops.sampling.edits import penalty_edits
 from jaxdecode._ops.sampling.penalties import apply_penalties
 from jaxdecode._ops.sampling.sample import draw
 from jaxdecode._ops.scoring.extras import draw_with_extras, score_raw
@@ -33,10 +36,12 @@ def choose(
     """From the model's `logits` `[rows, V]`, and the processor's result if there is one."""
     option = functools.partial(settings._per_row, rows=len(logits))
     adjusted = logits if processed is None else processed
-    penalties = {
-        name: option(f"{name}_penalty") for name in ("repetition", "presence", "frequency")
-    }
-    if any(penalty is not None for penalty in penalties.values()):
+    penalties = {name: option(f"{name}_penalty") for name in settings._penalties}
+    edits, history = None, state.history
+    # A state that another sampler began may have no history of these penalties.
+    if settings._keeps_history and history is not None and history.penalties == tuple(penalties):
+        edits = penalty_edits(history, penalties)
+    elif penalties:
         adjusted = apply_penalties(
             adjusted,
             state.generated,
@@ -59,14 +64,16 @@ def choose(
         "implementation": settings.implementation,
     }
     listed, keys = settings.top_logprobs, _keys(state)
-    if adjusted is logits and (listed or settings.tempered_logprobs or settings.entropies):
-        drawn, extras = draw_with_extras(
-            keys, logits, counter=state.counter, top_logprobs=listed, **sampling
-        )
+    noise: dict[str, Any] = {"counter": state.counter, "mode": settings.mode}
+    wants_extras = listed or settings.tempered_logprobs or settings.entropies
+    # The kernel with extras takes no edits, and would spread a dict for each row into an array.
+    dicts = isinstance(sampling["bias"], TokenBias) and sampling["bias"].ndim > 1
+    if wants_extras and adjusted is logits and not edits and not dicts:
+        drawn, extras = draw_with_extras(keys, logits, top_logprobs=listed, **noise, **sampling)
     else:
-        drawn, extras = draw(keys, adjusted, counter=state.counter, **sampling), None
+        drawn, extras = draw(keys, adjusted, penalties=edits, **noise, **sampling), None
     raw_logprob = drawn.raw_logprob
-    if adjusted is not logits:
+    if extras is None and (wants_extras or adjusted is not logits):
         raw_logprob, extras = score_raw(
             logits, drawn.token, temperature, option("vocab_size"), listed, settings.implementation
         )

@@ -13,6 +13,7 @@ from jaxdecode._decoding.sampling.choose import Choice
 from jaxdecode._decoding.sampling.settings import Settings
 from jaxdecode._decoding.sampling.state import (
     SamplerState,
+    history_after,
     out_of_budget,
     records_of,
 )
@@ -71,5 +72,6 @@ def commit(
         generated=generated,
         lengths=lengths,
         finish_reason=reason,
+        history=history_after(settings, state.history, jnp.where(emits, choice.token, -1)[:, None]),
         **records,
     )

@@ -11,8 +11,9 @@ from jaxdecode._core.types import IdSets, Numbers
 from jaxdecode._decoding.sampling.extras import Extra
 from jaxdecode._decoding.strategy import Options
 from jaxdecode._ops.sampling.decay import DECAY, MINIMUM
+from jaxdecode._ops.sampling.noise import Mode, check_mode
 from jaxdecode._ops.sampling.options import MIN_P, TEMPERATURE, TOP_K, TOP_P
-from jaxdecode._ops.sampling.penalties import FREQUENCY, PRESENCE
+from jaxdecode._ops.sampling.penalties import FREQUENCY, PENALTIES, PRESENCE
 from jaxdecode._ops.scoring.arguments import check_listed
 
 _MAX_LENGTHS = Option("max_lengths", as_int32, lambda n: n >= 0, "zero or more", off=2**31 - 1)
@@ -35,9 +36,11 @@ class Settings(Options):
     tempered_logprobs: bool = static(default=False)
     entropies: bool = static(default=False)
     kept_tokens: int = static(default=0)
+    mode: Mode = static(default="low")
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        check_mode(self.mode)
         if self.num_samples is not None:
             self._set("num_samples", static_int("num_samples", self.num_samples, 1))
         for name in ("top_logprobs", "kept_tokens"):
@@ -57,6 +60,16 @@ class Settings(Options):
     def width(self) -> int:
         """The number of rows that each batch entry takes."""
         return self.num_samples or 1
+
+    @property
+    def _penalties(self) -> tuple[str, ...]:
+        """The names that `apply_penalties` has for those that are on."""
+        return tuple(p.name for p in PENALTIES if self._array(f"{p.name}_penalty") is not None)
+
+    @property
+    def _keeps_history(self) -> bool:
+        """Whether the sampler applies penalties as it reads. `kept_tokens` needs them written."""
+        return bool(self._penalties) and not self.kept_tokens
 
     @property
     def _extras(self) -> dict[str, Extra]:

@@ -15,6 +15,7 @@ from jaxdecode._decoding.results import Generation, is_running, reason_for
 from jaxdecode._decoding.rows import select_rows
 from jaxdecode._decoding.sampling import extras
 from jaxdecode._decoding.sampling.settings import Settings
+from jaxdecode._ops.sampling.history import History, begin_history, remember
 from jaxdecode._ops.sampling.noise import row_counters
 
 
@@ -58,6 +59,7 @@ class SamplerState:
     num_entries: int = static(default=0)
     # The records that were asked for, beyond the two that have fields, as `extras.py` packs them.
     extras: Annotated[Array, "float32 [rows, T, W]"] | None = None
+    history: History | None = None  # for the penalties
 
     @property
     def done(self) -> Annotated[Array, "bool [B]"]:
@@ -89,6 +91,19 @@ def blank_buffers(settings: Settings, rows: int) -> dict[str, PyTree]:
         "raw_logprobs": jnp.zeros(shape, jnp.float32),
         "extras": extras.blank(settings._extras, *shape),
     }
+
+
+def first_history(
+    settings: Settings, prompt: Array | None, rows: int, logits_width: int
+) -> History | None:
+    if not settings._keeps_history:
+        return None
+    return begin_history(settings._penalties, prompt, rows, logits_width, settings.max_new_tokens)
+
+
+def history_after(settings: Settings, history: History | None, tokens: Array) -> History | None:
+    """For `tokens` `[rows, n]`, with -1 where a row has none."""
+    return None if history is None else remember(history, tokens, settings.implementation)
 
 
 def out_of_budget(settings: Settings, lengths: Array) -> Array:
@@ -133,6 +148,7 @@ def start(
         admitted=jnp.zeros(rows, bool),
         counter=jnp.zeros((rows, 2), jnp.uint32) if counter is None else jnp.asarray(counter),
         sample=None if settings.num_samples is None else sample,
+        history=first_history(settings, prompt, rows, logits_width),
         **blank_buffers(settings, rows),
     )
 

@@ -17,7 +17,13 @@ from jaxdecode._decoding.rows import append_run, select_rows, take_rows
 from jaxdecode._decoding.sampling.choose import choose
 from jaxdecode._decoding.sampling.commit import commit, follow
 from jaxdecode._decoding.sampling.settings import Settings
-from jaxdecode._decoding.sampling.state import SamplerState, only_rows, records_of, with_rows
+from jaxdecode._decoding.sampling.state import (
+    SamplerState,
+    history_after,
+    only_rows,
+    records_of,
+    with_rows,
+)
 
 
 def _interleaved(trees: list[PyTree]) -> PyTree:
@@ -40,7 +46,10 @@ def _ahead(settings: Settings, state: SamplerState, drafts: Array) -> SamplerSta
     written, _ = append_run(state.generated, {}, state.lengths, drafts, {})
     shared = replaced(only_rows(state), generated=written, top_p=None, constraint=None)
     wide = jax.tree.map(lambda x: jnp.repeat(x, count + 1, axis=0), shared)
-    lengths = wide.lengths + lax.iota(jnp.int32, rows * (count + 1)) % (count + 1)
+    position = lax.iota(jnp.int32, rows * (count + 1)) % (count + 1)
+    lengths = wide.lengths + position
+    before = lax.iota(jnp.int32, count)[None] < position[:, None]
+    passed = jnp.where(before, jnp.repeat(drafts, count + 1, axis=0), -1)
     so_far = lax.broadcasted_iota(jnp.int32, wide.generated.shape, 1) < lengths[:, None]
     return replaced(
         with_rows(state, wide),
@@ -49,6 +58,7 @@ def _ahead(settings: Settings, state: SamplerState, drafts: Array) -> SamplerSta
         lengths=lengths,
         top_p=top_p,
         constraint=constraint,
+        history=history_after(settings, wide.history, passed),
         width=state.width * (count + 1),
         # The kernel shares an operand of one row, so a lone row's needs no copies.
         counter=state.counter if rows == 1 else wide.counter,
@@ -151,8 +161,10 @@ def _verify(
     fields = take_rows({name: getattr(after, name) for name in outcome}, last[:, None], count + 1)
     kept = emitted & (lax.broadcasted_iota(jnp.int32, emitted.shape, 1) <= last[:, None])
     tokens, values = jax.tree.map(by_row, (choice.token, choice.records))
+    tokens = jnp.where(kept, tokens, -1)
     generated, records = append_run(
-        state.generated, records_of(state), state.lengths, jnp.where(kept, tokens, -1), values
+        state.generated, records_of(state), state.lengths, tokens, values
     )
+    fields["history"] = history_after(settings, state.history, tokens)
     step = state.step + 1 + max_over_shards(last)
     return replaced(state, step=step, generated=generated, **fields, **records)

@@ -12,6 +12,7 @@ from jaxdecode._core.pytree import pytree
 from jaxdecode._core.types import Bias, Bitmask, Logits, Numbers
 from jaxdecode._ffi import Implementation, Kernel
 from jaxdecode._ops.sampling import options, ranking
+from jaxdecode._ops.sampling.edits import edited, split_bias, take_edits
 from jaxdecode._ops.sampling.top_k import MAX_K
 
 MAX_BEAMS = 1024
@@ -36,7 +37,8 @@ def _totals(
     logits: Array, scores: Array, bitmask: Array | None, normalize: int, **adjustments: Array | None
 ) -> Array:
     """Every continuation's score, `[..., K, V]`."""
-    x = options.adjusted(logits, **adjustments)
+    edits = {name: x[..., None, :] for name, x in take_edits(adjustments).items()}
+    x = options.adjusted(edited(logits, edits), **adjustments)
     top = options.row_max(x)
     live = (jnp.isfinite(scores) & (jnp.isfinite(top) if normalize else ~jnp.isnan(top)))[..., None]
     if normalize:
@@ -134,10 +136,14 @@ def beam_candidates(
         "count": static_int("num_candidates", num_candidates, 1, MAX_K),
         "normalize": static_flag("normalize", normalize),
     }
+    array, edits = split_bias(bias, logits)
+    if edits and edits["bias_ids"].shape[-2] > 1:  # The kernel takes one list for all beams.
+        array, edits = bias, {}
     operands = {
         "logits": logits,
+        **{name: x[..., 0, :] for name, x in edits.items()},
         "scores": align("scores", as_float32("scores", scores), logits.shape[:-1]),
         "diversity_rate": options.DIVERSITY_RATE.per_row(diversity_rate, entries),
-        **options.check_adjustments(logits, bias=bias, bitmask=bitmask, vocab_size=vocab_size),
+        **options.check_adjustments(logits, bias=array, bitmask=bitmask, vocab_size=vocab_size),
     }
     return BeamCandidates(*_kernel(operands, len(entries), implementation, **static))

@@ -19,7 +19,7 @@ _LEAST_ROOM = 16
 
 @pytree
 class TokenBias:
-    """Ids `[..., n]` padded with -1, and their values. It is indexed as one array of pairs is."""
+    """Ids `[..., n]` in order and then -1, with their values. It is indexed as one array is."""
 
     ids: AnyArray
     values: AnyArray
@@ -51,8 +51,9 @@ def _pairs(name: str, mappings: Sequence[Mapping[int, Any] | None]) -> TokenBias
         if own.ndim != 1 or numbers.ndim != 1:
             raise TypeError(f"{name} must map single ids to single numbers, got {mapping!r:.60}")
         require(f"{name}'s ids", own, lambda i: i >= 0, "zero or more")
-        ids.append(pad_to(own, (room,), -1))
-        values.append(pad_to(numbers, (room,), 0))
+        order = own.argsort()
+        ids.append(pad_to(own[order], (room,), -1))
+        values.append(pad_to(numbers[order], (room,), 0))
     return TokenBias(as_int32(name, ids), as_float32(name, values))
 
 

@@ -1,7 +1,7 @@
-"""The Gumbel noise of `jax.random.categorical`, computed for chosen tokens alone."""
+"""Gumbel noise, for chosen tokens alone. `kernels/sampling/noise.cuh` defines each mode."""
 
 import math
-from typing import Any
+from typing import Any, Literal, get_args
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,18 @@ from jaxdecode._core.checks import as_array
 from jaxdecode._core.types import AnyArray
 from jaxdecode._ops.sampling.ranking import pad_last
 
+Mode = Literal["low", "high", "fast"]
+MODES: tuple[Mode, ...] = get_args(Mode)  # a kernel gets the index
+
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
+_FAMILY_SIZE = 32
+_FAMILY_BITS = np.uint32(0x307)  # those of an id that differ within a family
+
+
+def check_mode(mode: Mode) -> int:
+    if not isinstance(mode, str) or mode not in MODES:
+        raise ValueError(f'mode must be "low", "high" or "fast", got {mode!r}')
+    return MODES.index(mode)
 
 
 def key_words(key: Any) -> AnyArray:
@@ -63,16 +74,31 @@ def _threefry(k0: Array, k1: Array, x0: Array, x1: Array) -> tuple[Array, Array]
     return x0, x1
 
 
-def gumbel(key: Array, counter: Array | None, ids: Array, fine: bool) -> Array:
-    """The noise of tokens `ids` `[..., n]`. `fine` uses all 64 bits of the hash, not 23."""
-    low = ids.astype(jnp.uint32)
-    high = jnp.zeros_like(low)
+def _hash(key: Array, counter: Array | None, ids: Array, tag: int = 0) -> tuple[Array, Array]:
+    low, high = ids, jnp.zeros_like(ids)
     if counter is not None:
         low = low + counter[..., 1:]
         high = counter[..., :1] + (low < counter[..., 1:]).astype(jnp.uint32)
-    x0, x1 = _threefry(key[..., :1], key[..., 1:], high, low)
-    if fine:
-        tail = (x0.astype(jnp.float32) + (x1.astype(jnp.float32) + 0.5) * 2.0**-32) * 2.0**-32
-        return -jnp.log(-jnp.log1p(-jnp.minimum(tail, 1 - 2.0**-24)))
-    uniform = lax.bitcast_convert_type(((x0 ^ x1) >> 9) | np.uint32(0x3F800000), jnp.float32) - 1
-    return -jnp.log(-jnp.log(jnp.maximum(uniform, np.finfo(np.float32).tiny)))
+    return _threefry(key[..., :1], key[..., 1:], high ^ np.uint32(tag), low)
+
+
+def _exponential(x0: Array, x1: Array) -> Array:
+    tail = (x0.astype(jnp.float32) + (x1.astype(jnp.float32) + 0.5) * 2.0**-32) * 2.0**-32
+    return -jnp.log1p(-jnp.minimum(tail, 1 - 2.0**-24))
+
+
+def gumbel(key: Array, counter: Array | None, ids: Array, mode: Mode) -> Array:
+    """The noise of tokens `ids` `[..., n]`."""
+    ids = ids.astype(jnp.uint32)
+    x0, x1 = _hash(key, counter, ids)
+    if mode == "low":
+        bits = ((x0 ^ x1) >> 9) | np.uint32(0x3F800000)
+        uniform = lax.bitcast_convert_type(bits, jnp.float32) - 1
+        return -jnp.log(-jnp.log(jnp.maximum(uniform, np.finfo(np.float32).tiny)))
+    tail = _exponential(x0, x1)
+    if mode == "fast":
+        y0, y1 = _hash(key, counter, ids & ~_FAMILY_BITS, 2**31)
+        leader = y1 % _FAMILY_SIZE
+        leads = ids & _FAMILY_BITS == leader // 8 * 256 + leader % 8
+        tail = _exponential(y0, y1 - leader) / _FAMILY_SIZE + jnp.where(leads, 0, tail)
+    return -jnp.log(tail)

@@ -21,7 +21,7 @@ REPETITION = Option(
 )
 PRESENCE = Option("presence", as_float32, lambda p: abs(p) < np.inf, "finite", off=0.0)
 FREQUENCY = Option("frequency", as_float32, lambda f: abs(f) < np.inf, "finite", off=0.0)
-_PENALTIES = (REPETITION, PRESENCE, FREQUENCY)
+PENALTIES = (REPETITION, PRESENCE, FREQUENCY)
 
 
 def _counts(tokens: Array, width: int) -> Array:
@@ -32,18 +32,23 @@ def _counts(tokens: Array, width: int) -> Array:
     return jnp.vectorize(count, signature="(t)->(v)")(tokens)
 
 
-def _twin(logits: Array, generated: Array, prompt: Array | None, **values: Any) -> list[Array]:
+def penalised(x: Array, seen: Array, times: Array, **values: Array | None) -> Array:
+    """For the twins: float32 `x`, given which tokens were `seen` and the `times` generated."""
     given = {name: value[..., None] for name, value in values.items() if value is not None}
-    x, counts = logits.astype(jnp.float32), _counts(generated, logits.shape[-1])
     if (repetition := given.get("repetition")) is not None:
-        seen = counts if prompt is None else counts + _counts(prompt, logits.shape[-1])
-        x = jnp.where(seen > 0, jnp.where(x > 0, x / repetition, x * repetition), x)
-    lowered = x - given.get("presence", 0) - given.get("frequency", 0) * counts.astype(x.dtype)
-    x = jnp.where(counts > 0, lowered, x)
-    for penalty in _PENALTIES:
+        x = jnp.where(seen, jnp.where(x > 0, x / repetition, x * repetition), x)
+    lowered = x - given.get("presence", 0) - given.get("frequency", 0) * times.astype(x.dtype)
+    x = jnp.where(times > 0, lowered, x)
+    for penalty in PENALTIES:
         if penalty.name in given:
             x = jnp.where(penalty.holds(given[penalty.name]), x, jnp.nan)
-    return [x]
+    return x
+
+
+def _twin(logits: Array, generated: Array, prompt: Array | None, **values: Any) -> list[Array]:
+    times = _counts(generated, logits.shape[-1])
+    seen = times if prompt is None else times + _counts(prompt, logits.shape[-1])
+    return [penalised(logits.astype(jnp.float32), seen > 0, times, **values)]
 
 
 def _results(logits: ShapeDtypeStruct, **_: Any) -> list[ShapeDtypeStruct]:
@@ -94,7 +99,7 @@ def apply_penalties(
     prompt = None if prompt is None else _check_history("prompt", prompt, rows)
     values = {
         penalty.name: penalty.per_row(value, rows)
-        for penalty, value in zip(_PENALTIES, (repetition, presence, frequency), strict=True)
+        for penalty, value in zip(PENALTIES, (repetition, presence, frequency), strict=True)
     }
     if all(value is None for value in values.values()):
         return jnp.asarray(x, jnp.float32)

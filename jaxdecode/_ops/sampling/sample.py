@@ -1,7 +1,7 @@
 """The fused sampler, and the filter that it samples from."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
@@ -11,6 +11,8 @@ from jaxdecode._core.pytree import pytree
 from jaxdecode._core.types import Bias, Bitmask, Keys, Logits, Numbers
 from jaxdecode._ffi import Implementation, Kernel
 from jaxdecode._ops.sampling import noise, options, sample_twin
+from jaxdecode._ops.sampling.edits import Edits, edited, split_bias, take_edits
+from jaxdecode._ops.sampling.noise import Mode
 
 
 @pytree(result=True)
@@ -39,12 +41,13 @@ _filter_kernel = Kernel(
 
 
 def smooth_sample(
-    results: Sequence[Array], key: Array, counter: Array, fine: int, pure_jax: int, **operands: Any
+    results: Sequence[Array], key: Array, counter: Array, mode: int, pure_jax: int, **operands: Any
 ) -> Sequence[Array]:
     # The kept set must come from the implementation that drew the token.
     logits = operands.pop("logits")
+    values = edited(logits, take_edits(operands))
     (filtered,) = _filter_kernel(
-        {"logits": logits, **operands}, logits.ndim - 1, "xla" if pure_jax else None
+        {"logits": values, **operands}, logits.ndim - 1, "xla" if pure_jax else None
     )
     return sample_twin.smooth_sample(results, filtered, logits, operands["vocab_size"])
 
@@ -95,7 +98,7 @@ def sample(
     bias: Bias | None = None,
     bitmask: Bitmask | None = None,
     vocab_size: Numbers | None = None,
-    mode: Literal["low", "high"] = "low",
+    mode: Mode = "low",
     implementation: Implementation = None,
 ) -> Sample:
     """Draws one token a row: the token of `jax.random.categorical(key, filter_logits(...))`.
@@ -113,8 +116,9 @@ def sample(
         top_k: Keeps exactly the best k, ties going to the lower id. Zero or less is off.
         top_p: Keeps a token if the probability ranked ahead of it, after top-k, is less than this.
         min_p: Keeps a token if it is at least this many times as probable as the best.
-        mode: `"high"` draws finer noise, for tokens rarer than one in ten million. The token is
-            then no longer `jax.random.categorical`'s.
+        mode: `"high"` draws finer noise, for tokens rarer than one in ten million. `"fast"` is as
+            fine, and several times quicker on a GPU where no filter is set. Both give the same
+            distribution as `"low"`, but other tokens than `jax.random.categorical`'s.
         implementation: `"cuda"`, `"xla"`, or None for the kernel wherever it can run.
     """
     return draw(
@@ -132,9 +136,19 @@ def sample(
     )
 
 
-def draw(key: Keys, logits: Logits, *, implementation: Implementation, **settings: Any) -> Sample:
-    """`sample`, which also takes the `counter` of `check_draw`."""
-    operands, static = check_draw(key, logits, implementation=implementation, **settings)
+def draw(
+    key: Keys,
+    logits: Logits,
+    *,
+    bias: Bias | None,
+    implementation: Implementation,
+    penalties: Edits | None = None,
+    **settings: Any,
+) -> Sample:
+    """`sample`, which also takes `penalty_edits` and the `counter` of `check_draw`."""
+    bias, listed = split_bias(bias, as_logits(logits))
+    operands, static = check_draw(key, logits, bias=bias, implementation=implementation, **settings)
+    operands |= listed | (penalties or {})
     return Sample(*_sample_kernel(operands, operands["logits"].ndim - 1, implementation, **static))
 
 
@@ -143,7 +157,7 @@ def check_draw(
     logits: Logits,
     *,
     counter: Array | None = None,
-    mode: Literal["low", "high"] = "low",
+    mode: Mode = "low",
     implementation: Implementation,
     **settings: Any,
 ) -> tuple[dict[str, Any], dict[str, int]]:
@@ -152,8 +166,7 @@ def check_draw(
     Each row reads its key's noise from its `counter` `[..., 2]` on. A `Sampler`'s rows that began
     from one key need that, since they may differ in length.
     """
-    if mode not in ("low", "high"):
-        raise ValueError(f'mode must be "low" or "high", got {mode!r}')
+    static = {"mode": noise.check_mode(mode), "pure_jax": int(implementation == "xla")}
     operands = _operands(logits, **settings)
     rows, width = operands["logits"].shape[:-1], operands["logits"].shape[-1]
     words = noise.key_words(key)
@@ -166,4 +179,4 @@ def check_draw(
         operands["counter"] = noise.row_counters(rows, width)
     else:
         operands["counter"] = counter
-    return operands, {"fine": int(mode == "high"), "pure_jax": int(implementation == "xla")}
+    return operands, static

@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from jaxdecode._ops.sampling import noise
 from jaxdecode._ops.sampling.cut import SHORTLIST, Cut, find_cut, shortlist
+from jaxdecode._ops.sampling.edits import edited, take_edits
 from jaxdecode._ops.sampling.options import adjusted, row_max, token_ids
 from jaxdecode._ops.sampling.ranking import in_chunks, pick, pick_chunks
 from jaxdecode._ops.sampling.tempering import Tempering, temper
@@ -93,13 +94,13 @@ def _log_softmax_at(x: Array, token: Array) -> Array:
 
 
 def sample(
-    key: Array, counter: Array | None, fine: int, pure_jax: int, **operands: Any
+    key: Array, counter: Array | None, mode: int, pure_jax: int, logits: Array, **operands: Any
 ) -> tuple[Array, ...]:
-    f = filter_row(**operands)
+    f = filter_row(edited(logits, take_edits(operands)), **operands)
 
     def draw(values: Array, ids: Array) -> tuple[Array, Array]:
         kept = f.keeps(values, ids)
-        scores = f.row.scale(values) + noise.gumbel(key, counter, ids, bool(fine))
+        scores = f.row.scale(values) + noise.gumbel(key, counter, ids, noise.MODES[mode])
         mass = jnp.where(kept, jnp.exp(f.row.log_weight(values)), 0).sum(-1)
         return jnp.where(kept, scores, -jnp.inf), mass
 
@@ -121,7 +122,7 @@ def sample(
     token = jnp.where(valid, token, 0)
     logprob = f.row.log_weight(pick(f.x, token)[..., None])[..., 0] - jnp.log(mass)
     logprob = jnp.where(f.row.greedy, 0, logprob)
-    raw = _log_softmax_at(adjusted(operands["logits"], vocab_size=operands["vocab_size"]), token)
+    raw = _log_softmax_at(adjusted(logits, vocab_size=operands["vocab_size"]), token)
     return token, jnp.where(valid, logprob, jnp.nan), jnp.where(valid, raw, jnp.nan), valid
 
 

@@ -1,9 +1,12 @@
 """A dict as `bias` acts as the array with its values does."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
+from support import oracle
 from support.reference_decoding import assert_same
+from support.selection import KEY, mixed_settings, varied_rows
 from support.table_model import TableModel
 
 import jaxdecode as jd
@@ -22,6 +25,43 @@ def test_in_an_operation(implementation):
     np.testing.assert_array_equal(run(DICTS), run(ARRAYS))
     np.testing.assert_array_equal(run({}), run(None))
     np.testing.assert_array_equal(jax.jit(lambda x: run({2: -np.inf, 7: x}))(1.5), run(ARRAYS[0]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("vocab", "dtype"), [(5003, np.float32), (24576, jnp.bfloat16)])
+def test_the_kernels_read_a_dict_as_they_read_its_array(implementation, vocab, dtype):
+    logits, rng = varied_rows(vocab, dtype), np.random.default_rng(0)
+    dicts, array = [], np.zeros(logits.shape, np.float32)
+    for row, size in enumerate(rng.choice([0, 3, 40, 700], len(logits))):
+        ids = {*rng.integers(0, vocab, size), *oracle.rank(logits[row])[:2], *range(size // 8)}
+        ids = rng.permutation([*ids | {vocab - 1}])
+        array[row, ids] = rng.choice([-np.inf, -2, 1.5, 6], len(ids))
+        dicts.append({i: array[row, i] for i in ids})
+    options = mixed_settings(*logits.shape) | {"vocab_size": vocab - np.arange(len(logits)) % 2}
+
+    def run(bias, by_entry):
+        beams = logits[:, None].repeat(2, 1), np.float32([0, -1])
+        return (
+            jd.sample(KEY, logits, bias=bias, **options, implementation=implementation),
+            jd.beam_candidates(*beams, 9, bias=by_entry, implementation=implementation),
+        )
+
+    found, expected = run(dicts, [[d] for d in dicts]), run(array, array[:, None])
+    jax.tree.map(np.testing.assert_array_equal, found, expected)
+
+
+def test_a_dict_for_each_beam_and_its_gradient(implementation):
+    def scores(bias):
+        beams = MODEL.table[:2], np.zeros(2)
+        return jd.beam_candidates(*beams, 5, bias=bias, implementation=implementation).score
+
+    def logprob(bias):
+        return jd.sample(KEY, MODEL.table[:2], bias=bias, implementation=implementation).logprob
+
+    np.testing.assert_array_equal(scores(DICTS[:2]), scores(ARRAYS[:2]))
+    for run in (scores, logprob):
+        slope = jax.jacrev(lambda x, run=run: run({2: -np.inf, 7: x}))(1.5)
+        np.testing.assert_allclose(slope, jax.jacrev(run)(ARRAYS[0])[:, 7], rtol=1e-6)
 
 
 def test_nested_lists_give_each_text_its_own_dict(implementation):

@@ -136,7 +136,13 @@ def test_huge_count_of_draws_equals_categorical(implementation, vocab, rows, bat
 
 @pytest.mark.parametrize(
     ("kind", "mode"),
-    [("threefry2x32", "low"), ("rbg", "low"), ("philox2x32", "low"), ("threefry2x32", "high")],
+    [
+        ("threefry2x32", "low"),
+        ("rbg", "low"),
+        ("philox2x32", "low"),
+        ("threefry2x32", "high"),
+        ("threefry2x32", "fast"),
+    ],
 )
 def test_chi_square(implementation, kind, mode):
     logits = np.random.default_rng(0).standard_normal(60).astype(np.float32)
@@ -157,11 +163,10 @@ def test_bfloat16_zeros_are_drawn_uniformly(implementation):
 
 
 @pytest.mark.gpu
-def test_huge_tail_is_drawn_at_its_rate_in_high_mode(implementation):
+@pytest.mark.parametrize("mode", ["high", "fast"])
+def test_huge_tail_is_drawn_at_its_rate(implementation, mode):
     logits = jnp.full(262145, -20.5).at[0].set(0)
-    draw = jax.vmap(
-        lambda k: jd.sample(k, logits, mode="high", implementation=implementation).token
-    )
+    draw = jax.vmap(lambda k: jd.sample(k, logits, mode=mode, implementation=implementation).token)
     tokens = jax.lax.map(draw, jax.random.split(KEY, (256, 1024)))
     rate = 1 - 1 / (1 + 262144 * np.exp(-20.5))
     assert stats.binomtest(int((tokens != 0).sum()), tokens.size, rate).pvalue > 1e-3
