@@ -25,8 +25,8 @@ __global__ void __launch_bounds__(kLanes) RememberKernel(const RememberArgs args
     if (id / 32 >= args.words) continue;
     atomicOr(seen + id / 32, 1u << id % 32);  // unlike a load, nothing waits for it
     if (!args.places) continue;
-    Tally* table = reinterpret_cast<Tally*>(args.new_tallies[row]);
-    Tally& tally = table[PlaceOf(id, table, args.places)];
+    TokenCount* table = reinterpret_cast<TokenCount*>(args.new_tallies[row]);
+    TokenCount& tally = table[PlaceOf(id, table, args.places)];
     tally = {id, tally.count + 1};
   }
 }

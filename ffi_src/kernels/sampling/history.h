@@ -7,7 +7,7 @@
 namespace jaxdecode {
 
 // A place in a hash table with linear probing. An empty one is all zeros.
-struct alignas(8) Tally {
+struct alignas(8) TokenCount {
   uint32_t id, count;
 };
 

@@ -29,13 +29,13 @@ struct Penalties {
 };
 
 // The place that holds `id`, or else the empty one where it belongs.
-JD_INLINE uint32_t PlaceOf(uint32_t id, const Tally* table, uint32_t places) {
+JD_INLINE uint32_t PlaceOf(uint32_t id, const TokenCount* table, uint32_t places) {
   const uint32_t hash = id * 0x9e3779b1u;
   uint32_t place = (hash ^ hash >> 15) % places;
   // A history is never full, but no table that a caller makes up may hang the card.
 #pragma unroll 1
   for (uint32_t left = places - 1; left; --left) {
-    if (const Tally tally = table[place]; tally.count == 0 || tally.id == id) break;
+    if (const TokenCount tally = table[place]; tally.count == 0 || tally.id == id) break;
     place = place + 1 == places ? 0 : place + 1;
   }
   return place;

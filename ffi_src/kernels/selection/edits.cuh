@@ -31,14 +31,14 @@ constexpr bool kEdited = !std::is_same_v<T, Element<T>>;
 
 struct Edits {
   const uint32_t* seen;
-  const Tally* tallies;  // with none, each token that was seen counts as generated once
-  const uint32_t* ids;   // of the bias, in order. Its padding of -1 comes last
+  const TokenCount* tallies;  // with none, each token that was seen counts as generated once
+  const uint32_t* ids;        // of the bias, in order. Its padding of -1 comes last
   const float* biases;
   uint32_t seen_words, places, listed;
   Penalties penalties;
 
   JD_INLINE static Edits Of(const EditArgs& args, uint32_t row) {
-    return {args.seen[row],  reinterpret_cast<const Tally*>(args.tallies[row]),
+    return {args.seen[row],  reinterpret_cast<const TokenCount*>(args.tallies[row]),
             args.ids[row],   args.biases[row],
             args.seen_words, args.places,
             args.listed,     Penalties::Of(args.penalties, row)};
