@@ -2,24 +2,12 @@
 
 import re
 import sys
-import textwrap
 import types
-from pathlib import Path
 
 import pytest
+from support.examples import ROOT, blocks, require_imports_of
 
-ROOT = Path(__file__).parents[2]
-BLOCK = re.compile(r"^( *)```python\n(.*?)^\1```$", re.DOTALL | re.MULTILINE)
 LOADS_FROM_HUB = re.compile(r"(Model|Tokenizer)\.load\(|hf_hub_download|from_pretrained")
-
-
-def blocks(page):
-    """The page's code, padded so that a traceback gives the page's own line numbers."""
-    text = page.read_text(encoding="utf-8")
-    return [
-        "\n" * text.count("\n", 0, match.start(2)) + textwrap.dedent(match[2])
-        for match in BLOCK.finditer(text)
-    ]
 
 
 def pages_with_code():
@@ -39,6 +27,5 @@ def test_the_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "page", module)
     monkeypatch.chdir(tmp_path)
     for block in code:
-        if "from flax import nnx" in block:  # which may not import with the newest JAX
-            pytest.importorskip("flax.nnx", exc_type=ImportError)
+        require_imports_of(block)
         exec(compile(block, page, "exec"), vars(module))

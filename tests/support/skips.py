@@ -18,6 +18,8 @@ NEEDS = {
     "cmake": "needs CMake",
     # It holds tokenizers back, so the test extra leaves it out. CI picks its tests by that word.
     "transformers": "could not import 'transformers'",
+    # These are too large for the test extra. CI gives them an environment of their own.
+    **{name: f"could not import '{name}'" for name in ("keras_hub", "gemma", "tunix")},
     "packages": "could not import",  # from pytest.importorskip
     "hub": "needs a file that the offline Hugging Face cache lacks",
 }
