@@ -8,7 +8,7 @@ SETUP = @scripts/setup.sh $(VENV) $(@:quick=test)
 # Work stealing keeps neighbouring tests, which share compiled programs, in one worker.
 PYTEST = $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test quick lint bench notebooks
+.PHONY: demo test quick lint docs bench notebooks
 .NOTPARALLEL:
 
 demo:
@@ -30,6 +30,11 @@ lint:
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 	find ffi_src -type f -exec $(BIN)/clang-format --dry-run --Werror {} +
+
+# ARGS='serve' shows the pages as you edit them.
+docs:
+	$(SETUP)
+	$(BIN)/python -m mkdocs $(or $(ARGS),build)
 
 bench:
 	$(SETUP)

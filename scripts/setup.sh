@@ -54,7 +54,7 @@ if [[ $cards ]]; then
 fi
 
 once "$extra" "$plugin $(<pyproject.toml)" install_dependencies
-[[ $extra != lint ]] || exit 0
+[[ $extra != lint && $extra != docs ]] || exit 0  # these read the checkout, and need no kernels
 
 if [[ $cards && -z $JAXDECODE_CUDA ]] && ((oldest < 80)); then
   echo "The kernels need compute capability 8.0, so this card will run jaxdecode as pure JAX"

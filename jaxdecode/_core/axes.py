@@ -14,6 +14,11 @@ class Tiled:
     """A leaf that is the same in all beams of an entry, such as an encoder's output.
 
     It is tiled once along its batch axis `axis`, and never reordered.
+
+    Example:
+        >>> encoded = jd.runtime.tile_beams(jnp.array([7, 8]), 2, axes=jd.Tiled(0))
+        >>> jd.reorder_beams(encoded, [[1, 0], [1, 1]], axes=jd.Tiled(0)).tolist()
+        [7, 7, 8, 8]
     """
 
     axis: int = 0
@@ -21,7 +26,15 @@ class Tiled:
 
 @dataclasses.dataclass(frozen=True)
 class KVCache:
-    """A leaf with a slot for each token along `time_axis`. A reorder moves only some slots."""
+    """A leaf with a slot for each token along `time_axis`. A reorder moves only some slots.
+
+    Use it in `state_axes`, or in the `axes` of `reorder_beams`.
+
+    Example:
+        >>> cache, axes = jnp.array([[1, 2, 3], [4, 5, 6]]), jd.KVCache(batch_axis=0, time_axis=1)
+        >>> jd.reorder_beams(cache, [[1, 0]], axes=axes, start=2).tolist()
+        [[1, 2, 6], [4, 5, 3]]
+    """
 
     batch_axis: int
     time_axis: int

@@ -135,10 +135,22 @@ def usable(*, required: bool) -> bool:
 
 
 def default_implementation() -> Literal["cuda", "xla"]:
-    """What `implementation=None` runs on JAX's default backend."""
+    """What `implementation=None` runs on JAX's default backend.
+
+    Example:
+        >>> jd.default_implementation() in ("cuda", "xla")
+        True
+    """
     return "cuda" if _nvidia_cards() and problem() is None else "xla"
 
 
 def export_checks() -> list[jax.export.DisabledSafetyCheck]:
-    """The `disabled_checks` that let `jax.export.export` serialise jaxdecode's custom calls."""
+    """The `disabled_checks` that let `jax.export.export` serialise jaxdecode's custom calls.
+
+    Example:
+        >>> best = jax.jit(lambda x: jd.top_k(x, 1)[1])
+        >>> x = jnp.array([1.0, 3.0, 2.0])
+        >>> jax.export.export(best, disabled_checks=jd.export_checks())(x).call(x).tolist()
+        [1]
+    """
     return [jax.export.DisabledSafetyCheck.custom_call(target) for target in _targets]

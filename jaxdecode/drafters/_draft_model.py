@@ -47,6 +47,15 @@ class DraftModel:
         num_drafts: How many tokens to propose. Static.
         prefill_fn: `prefill_fn(prompts[M, L]) -> (model_state, logits[M, V])`, with None as
             `model_state`. `generate_many` needs this form.
+
+    Example:
+        >>> def extend_fn(state, tokens, start):  # a model that counts, and here drafts for itself
+        ...     return state, jax.nn.one_hot(tokens + 1, 10)
+        >>> greedy, logits = jd.Sampler(max_new_tokens=7, temperature=0), jnp.eye(10)[:1]
+        >>> drafter = jd.drafters.DraftModel(extend_fn, (), num_drafts=2)
+        >>> out = jd.speculate(greedy, extend_fn, (), logits, drafter=drafter)
+        >>> out.tokens.tolist(), int(out.model_calls)
+        ([[0, 1, 2, 3, 4, 5, 6]], 2)
     """
 
     extend_fn: ExtendFn[PyTree]

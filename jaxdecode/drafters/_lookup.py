@@ -29,6 +29,15 @@ class Lookup:
         max_match: A match counts up to this many tokens, from 1 to 256. Static.
         corpus: More text to search, such as a predicted output or an earlier rollout: ids `[L]`,
             or `[B, L]` with one text for each entry. No match or draft crosses a -1.
+
+    Example:
+        >>> def extend_fn(state, tokens, start):  # a model that counts
+        ...     return state, jax.nn.one_hot(tokens + 1, 10)
+        >>> greedy, logits = jd.Sampler(max_new_tokens=5, temperature=0), jnp.eye(10)[:1]
+        >>> drafter = jd.drafters.Lookup(4, corpus=[0, 1, 2, 3, 4])
+        >>> out = jd.speculate(greedy, extend_fn, None, logits, drafter=drafter)
+        >>> out.tokens.tolist(), int(out.model_calls)
+        ([[0, 1, 2, 3, 4]], 1)
     """
 
     corpus: AnyArray | None

@@ -149,6 +149,10 @@ def layout_prompts(
 
     Returns:
         `[B, K, T]` or `[T, B, K]`, in the dtype of `tokens`.
+
+    Example:
+        >>> jd.runtime.layout_prompts([[7, 99]], [1], max_length=3, pad_id=0, num_beams=2).tolist()
+        [[[7, 0, 0], [7, 0, 0]]]
     """
     ids = _check_tokens(tokens, "[batch, length]", 2)
     ends = align("lengths", check_lengths(lengths, ids.shape[1]), ids.shape[:1])
@@ -175,6 +179,12 @@ def layout_packed_prompts(
     Prompt `b` is `tokens[offsets[b]:offsets[b + 1]]`, for int `tokens` `[N]` and `offsets`
     `[B + 1]`. Offsets in a JAX array are clamped to the tokens, and a prompt that they make longer
     than L keeps its first L tokens.
+
+    Example:
+        >>> jd.runtime.layout_packed_prompts(
+        ...     [7, 8, 9], [0, 1, 3], max_input_length=2, max_length=3, pad_id=0, side="left"
+        ... ).tolist()
+        [[[0, 7, 0]], [[8, 9, 0]]]
     """
     ids, bounds = _check_tokens(tokens, "[total]", 1), as_int32("offsets", offsets)
     window = static_int("max_input_length", max_input_length, 0)
@@ -206,6 +216,10 @@ def offsets_from_lengths(lengths: Numbers) -> Array:
     """int32 `[B + 1]`: 0, then the running sum of `lengths` `[B]`, as packed prompts need.
 
     In a JAX array, a negative length counts as 0 and the sum stops at the largest int32.
+
+    Example:
+        >>> jd.runtime.offsets_from_lengths([1, 2]).tolist()
+        [0, 1, 3]
     """
     array = check_lengths(lengths, MAX_LENGTH)
     if array.ndim != 1:

@@ -53,6 +53,10 @@ def attention_mask(
 
     If `pad_id` is also the EOS id, as is common, this hides the real EOS tokens inside a prompt
     too, such as those between the turns of a chat. Use `token_mask` then.
+
+    Example:
+        >>> jd.runtime.attention_mask([5, 6, 0], pad_id=0).tolist()
+        [True, True, False]
     """
     ids = _with_columns("tokens", as_int32("tokens", tokens))
     operands = {
@@ -92,6 +96,11 @@ def token_mask(
         max_length: All the slots.
         side: Where the padding is.
         implementation: "cuda", "xla", or None to choose by platform and size.
+
+    Example:
+        >>> mask = jd.runtime.token_mask([1, 3], max_input_length=3, max_length=4, side="left")
+        >>> mask.astype(int).tolist()
+        [[0, 0, 1, 1], [1, 1, 1, 1]]
     """
     window = static_int("max_input_length", max_input_length, 0)
     max_length = static_int("max_length", max_length, window, MAX_LENGTH)
@@ -101,7 +110,12 @@ def token_mask(
 
 
 def extend_attention_mask(mask: Nested, *, implementation: Implementation = None) -> Array:
-    """Appends a True column: `[..., T]` becomes `[..., T + 1]`. A 0/1 mask keeps its dtype."""
+    """Appends a True column: `[..., T]` becomes `[..., T + 1]`. A 0/1 mask keeps its dtype.
+
+    Example:
+        >>> jd.runtime.extend_attention_mask([False, True]).tolist()
+        [False, True, True]
+    """
     array = _with_columns("mask", as_array("mask", mask))
     if array.ndim == 1:
         return extend_attention_mask(array[None], implementation=implementation)[0]

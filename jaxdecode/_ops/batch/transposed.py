@@ -41,6 +41,10 @@ def write_transposed(buffer: Nested, block: Nested, offset: Nested) -> Array:
     """`buffer` `[T, N]` with `block.T` in columns `offset` to `offset + M`, for `block` `[M, T]`.
 
     `offset` may be traced, and is then clamped so that the block fits.
+
+    Example:
+        >>> jd.runtime.write_transposed([[0, 0, 0], [0, 0, 0]], [[1, 2]], offset=1).tolist()
+        [[0, 1, 0], [0, 2, 0]]
     """
     target, source = _as_matrix("buffer", buffer), _as_matrix("block", block)
     slots, columns = target.shape
@@ -59,6 +63,10 @@ def read_transposed(buffer: Nested, offset: Nested, size: int) -> Array:
     """`buffer[:, offset:offset + size].T`: `[size, N]` from `buffer` `[N, T]`.
 
     `offset` may be traced, and is then clamped so that the window fits.
+
+    Example:
+        >>> jd.runtime.read_transposed([[0, 1, 0], [0, 2, 0]], offset=1, size=1).tolist()
+        [[1, 2]]
     """
     source = _as_matrix("buffer", buffer)
     size = static_int("size", size, 0, source.shape[1])

@@ -113,17 +113,24 @@ def beam_candidates(
     row holds NaN, gives no candidate.
 
     Args:
-        logits: `[..., K, V]` in float32, bfloat16 or float16, with K from 1 to 1024.
+        logits: `[..., K, V]` in float32, bfloat16 or float16, with K from 1 to 1024, and `K * V`
+            less than 2^31.
         scores: `[..., K]`, each beam's running score.
         num_candidates: How many to return for each entry. Static, and at most 8192.
-        bias: Broadcasts to `[..., K, V]`. It is added before the softmax.
+        bias: Broadcasts to `[..., K, V]`. It is added before the softmax. One for each entry
+            has the shape `[B, 1, V]`, and `bitmask` and `vocab_size` broadcast in the same way.
         bitmask: Broadcasts to `[..., K, words]`. It bans tokens after the softmax, which is not
-            renormalised.
+            renormalised, as in Transformers.
         vocab_size: Ids from here on are padding.
         diversity_rate: One value, or one an entry. `diversity_rate * parent` is added for ranking,
             and left out of the score returned.
         normalize: False leaves out the `log_softmax`. Static.
         implementation: `"cuda"`, `"xla"`, or None for the kernel wherever it can run.
+
+    Example:
+        >>> best = jd.beam_candidates([[1, 5, 3], [4, 0, 2]], [0, 0], 3, normalize=False)
+        >>> best.parent.tolist(), best.token.tolist(), best.score.tolist()
+        ([0, 1, 0], [1, 0, 2], [5.0, 4.0, 3.0])
     """
     logits = as_logits(logits, min_ndim=2)
     entries, (beams, width) = logits.shape[:-2], logits.shape[-2:]

@@ -135,21 +135,33 @@ def reorder_beams(
     """Gives row `b * K + k` of every leaf the contents of row `b * K + parents[b, k]`.
 
     The kernel works in place on a leaf that is not used again, such as a loop's carry, and skips
-    beams that keep their place.
+    beams that keep their place. It then reads and writes only the slots that move, where the
+    pure-JAX twin passes over the whole leaf.
+
+    Up to 48 leaves that agree on the axes before the batch share a launch. The kernel is fastest
+    when the axes after batch and time make up a multiple of 16 bytes. A leaf whose elements are
+    narrower than a byte, such as int4, always takes the twin.
 
     Args:
-        tree: A pytree of arrays of any dtype, with `B * K` rows along their batch axes.
+        tree: A pytree of arrays of any dtype, typed PRNG keys included, with `B * K` rows along
+            their batch axes.
         parents: int `[B, K]`, with K up to 1024. A beam whose parent is out of range keeps its row.
         axes: A prefix of `tree`, as `vmap`'s `in_axes` is. An int is the batch axis of a leaf that
             moves whole, and `KVCache(batch_axis, time_axis)` marks one that moves in part. Scalars
             and leaves marked None or `Tiled` come back untouched.
         start: The first slot of a `KVCache` leaf to move: a scalar, `[B]` or `[B, K]`, which may be
-            traced. None is the first slot.
+            traced. It belongs to the beam that is written. None is the first slot.
         stop: The slot after the last to move, likewise. None is the end.
         implementation: "cuda", "xla", or None to choose by platform.
 
     Returns:
         A tree with the structure, shapes and dtypes of `tree`.
+
+    Example:
+        >>> state = {"cache": jnp.array([[1, 2, 3], [4, 5, 6]]), "index": 3}
+        >>> axes = {"cache": jd.KVCache(batch_axis=0, time_axis=1), "index": None}
+        >>> jd.reorder_beams(state, [[1, 0]], axes=axes, start=1)["cache"].tolist()
+        [[1, 5, 6], [4, 2, 3]]
     """
     check_implementation(implementation)
     parents = _check_parents(parents)

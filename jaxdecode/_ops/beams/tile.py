@@ -110,6 +110,10 @@ def tile_beams(
         row_size: Widens leaves `[B, N]` to `[B * K, row_size]`.
         fill: What the new columns hold: a scalar, or one value an entry.
         implementation: "cuda" or "xla". None takes XLA, which is as fast here.
+
+    Example:
+        >>> jd.runtime.tile_beams({"ids": jnp.array([7, 8])}, 2)["ids"].tolist()
+        [7, 7, 8, 8]
     """
     check_implementation(implementation)
     num_beams = static_int("num_beams", num_beams, 1)
@@ -137,6 +141,10 @@ def scatter_beams(
 
     Every other element is `fill`, a scalar or one value an entry. `row_size` widens `[B, N]` to
     `[B * K, row_size]`.
+
+    Example:
+        >>> jd.runtime.scatter_beams([[1], [2]], 2, row_size=2, fill=-1).tolist()
+        [[1, -1], [-1, -1], [2, -1], [-1, -1]]
     """
     rows, num_beams = _as_rows(x), static_int("num_beams", num_beams, 1)
     extra = _extra_columns(row_size, "x", rows, 0)
@@ -169,6 +177,10 @@ def broadcast_first_beam(
     """Copies beam 0 of each entry of `x` `[B * K, ...]` over its other beams.
 
     It works in place when `x` is not used again.
+
+    Example:
+        >>> jd.runtime.broadcast_first_beam([1, 0, 2, 0], 2).tolist()
+        [1, 1, 2, 2]
     """
     check_implementation(implementation)
     rows, num_beams = _as_rows(x), static_int("num_beams", num_beams, 1)

@@ -32,7 +32,6 @@ def from_generation_config(
         ValueError: A key needs `prompt_length`, or would change the output and has no counterpart.
 
     Example:
-        >>> import jaxdecode as jd
         >>> search = jd.from_generation_config({"num_beams": 4, "max_length": 30}, prompt_length=10)
         >>> search.num_beams, search.max_new_tokens
         (4, 20)

@@ -1,0 +1,65 @@
+# `make docs` builds the manual and the reference into site/. Any warning fails the build.
+site_name: jaxdecode
+strict: true
+use_directory_urls: false  # so that site/index.html can be read without a server
+hooks: [scripts/manual.py]
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+
+theme: readthedocs
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            extensions: ["scripts/manual.py:Reference"]
+            # One entry may describe several arguments, and the signature gives the types.
+            docstring_options: { warn_unknown_params: false, warn_missing_types: false }
+            docstring_section_style: list
+            filters: ["!^_"]
+            heading_level: 3
+            line_length: 80
+            members_order: source
+            merge_init_into_class: true
+            separate_signature: true
+            show_bases: false
+            show_root_heading: true
+            show_source: false
+
+nav:
+  - Start:
+      - index.md
+      - install.md
+      - faq.md
+  - Guides:
+      - generation.md
+      - models.md
+      - beams.md
+      - scoring.md
+      - serving.md
+      - speculation.md
+      - schemas.md
+      - constraints.md
+      - operations.md
+      - runtime.md
+      - sharding.md
+      - migrating.md
+      - integrations.md
+      - demo.md
+  - Reference:
+      - reference/index.md
+      - reference/decoding.md
+      - reference/operations.md
+      - reference/constraints.md
+      - reference/runtime.md
+      - reference/integrations.md
+      - reference/demo.md
+  - The project:
+      - performance.md
+      - architecture.md
+      - developing.md
