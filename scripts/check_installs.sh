@@ -28,6 +28,13 @@ IFS=';' read -ra architectures <<<"${CUDAARCHS:-80-real;86-real;90;100-real;120-
 fail() { echo "check_installs: $*" >&2 && exit 1; }
 expect() { grep -qE -- "$1" "$2" || fail "expected /$1/ in: $(<"$2")"; }
 
+# run_first_example NAME PAGE
+run_first_example() {
+  awk '/^```python$/ {inside = 1; next} inside && /^```/ {exit} inside' "$root/$2" >example.py
+  expect "import jaxdecode" example.py
+  "$1/bin/python" example.py
+}
+
 # install_and_run NAME URL TAG ARCHITECTURES
 install_and_run() {
   "$python" -m venv "$1"
@@ -38,12 +45,9 @@ install_and_run() {
   "$1/bin/python" -m jaxdecode | tee report
   expect "^architectures +$4$" report
 
-  # The example runs before any extra is installed, since it promises to need none.
-  awk '/^```python$/ {inside = 1; next} inside && /^```/ {exit} inside' "$root/README.md" >example.py
-  expect "import jaxdecode" example.py
-  "$1/bin/python" example.py
-
+  run_first_example "$1" docs/generation.md  # before any extra, since the core needs none
   "$1/bin/pip" install --quiet --no-compile "jaxdecode[demo]"  # adds to the installed copy
+  run_first_example "$1" README.md
   "$1/bin/python" -m jaxdecode.demo "Once upon a time" --model EleutherAI/pythia-14m \
     --max-new-tokens 8 | tee text
   expect '[a-z]' text
