@@ -30,7 +30,7 @@ from jaxdecode._ffi import Implementation, check_implementation
 from jaxdecode._ops.sampling.bias import BIAS, require_width
 from jaxdecode._ops.sampling.options import VOCAB_SIZE, require_within
 from jaxdecode._ops.sampling.penalties import REPETITION
-from jaxdecode.constraints._automata.automaton import using
+from jaxdecode.constraints._launched import using
 from jaxdecode.constraints._protocol import Constraint, guarded_bitmask
 
 

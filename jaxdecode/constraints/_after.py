@@ -32,6 +32,7 @@ from jaxdecode.constraints._protocol import (
     Native,
     RowFlags,
     State,
+    advance_where,
     guarded_bitmask,
     may_stop,
     require_constraint,
@@ -209,6 +210,13 @@ class After(Native):
         banned = jnp.where(self._trigger.may_stop(state.trigger)[:, None], -1, eos_id)
         before = self._trigger.bitmask(state.trigger) & ~any_of(banned, state.trigger.words)
         return self._either(state, before, guarded_bitmask(self.constraint, state.inner, eos_id))
+
+    def _advance_where(self, state: AfterState, tokens: Array, rows: Array) -> AfterState:
+        inner = state.inner
+        if self.constraint is not None:
+            begun = rows & self._trigger.done(state.trigger)
+            inner = advance_where(self.constraint, inner, tokens, begun)
+        return AfterState(advance_where(self._trigger, state.trigger, tokens, rows), inner)
 
     @property
     def _eos_ids(self) -> AnyArray:

@@ -17,6 +17,7 @@ from jaxdecode.constraints._protocol import (
     Masks,
     Native,
     RowFlags,
+    advance_where,
     guarded_bitmask,
     may_stop,
     require_constraint,
@@ -84,6 +85,11 @@ class AllOf(Native):
 
     def _guarded_bitmask(self, state: tuple[PyTree, ...], eos_id: Array) -> Masks:
         return common_bitmask(guarded_bitmask(part, own, eos_id) for part, own in self._with(state))
+
+    def _advance_where(
+        self, state: tuple[PyTree, ...], tokens: Array, rows: Array
+    ) -> tuple[PyTree, ...]:
+        return tuple(advance_where(part, own, tokens, rows) for part, own in self._with(state))
 
     @property
     def _eos_ids(self) -> AnyArray | None:

@@ -8,20 +8,21 @@ from jax import Array
 
 from jaxdecode._core.checks import as_int32, static_int
 from jaxdecode._core.options import Option
-from jaxdecode._core.placement import split_like
 from jaxdecode._core.pytree import pytree, replaced, static
 from jaxdecode._core.types import AnyArray, Numbers
+from jaxdecode._ffi import Implementation
 from jaxdecode.constraints._arguments import capacity, on_host, per_entry
-from jaxdecode.constraints._bits import any_of
 from jaxdecode.constraints._entries import put_entries
-from jaxdecode.constraints._protocol import Builtin, State
-from jaxdecode.constraints._sequences import last_tokens, push
+from jaxdecode.constraints._history.masks import NGRAM_MASK
+from jaxdecode.constraints._history.ring import History, begin
+from jaxdecode.constraints._protocol import State
+from jaxdecode.constraints._sequences import last_tokens
 
 _SIZES = Option("n", as_int32, lambda n: n >= 0, "zero or more", off=0)
 
 
 @pytree
-class NoRepeatNgram(Builtin):
+class NoRepeatNgram(History):
     """Bans a token that would repeat a run of `n` tokens in the prompt or the output.
 
     This is Transformers' `no_repeat_ngram_size`, except that the prompt's padding does not count.
@@ -32,6 +33,7 @@ class NoRepeatNgram(Builtin):
 
     _sizes: AnyArray | None  # [B], if each entry has its own. `n` is then the most that fits.
     n: int = static()
+    _implementation: Implementation = static(default=None)
 
     def __init__(self, n: Numbers) -> None:
         if isinstance(n, list | tuple) or getattr(n, "ndim", 0) > 0:
@@ -58,29 +60,10 @@ class NoRepeatNgram(Builtin):
         return replaced(self, _sizes=put_entries("NoRepeatNgram's n", self._sizes, slots, sizes, 0))
 
     def _start(self, prompt: Array, logits_width: int, max_new_tokens: int) -> Array:
-        """The entry's own `n`, if it has one, and then the history."""
-        if self._sizes is None:
-            return last_tokens(prompt, prompt.shape[1] + max_new_tokens)
-        # The padding lets a short run at the text's start be compared as the longest would be.
-        history = last_tokens(prompt, self.n + prompt.shape[1] + max_new_tokens)
-        sizes = per_entry("n", self._sizes, len(prompt))
-        return jnp.column_stack([split_like(sizes, history), history])
-
-    def _split(self, state: State) -> list[Array]:
-        return jnp.split(state.rows, [int(self._per_entry)], axis=1)
+        """A ring for the whole text, whose setting is the entry's `n`."""
+        sizes = np.int32(min(self.n, 2**31 - 1)) if self._sizes is None else self._sizes
+        text = last_tokens(prompt, prompt.shape[1])
+        return begin(per_entry("n", jnp.asarray(sizes), len(prompt)), text, max_new_tokens)
 
     def _bitmask(self, state: State) -> Array:
-        sizes, history = self._split(state)
-        n = sizes if self._per_entry else self.n
-        runs = max(history.shape[1] - self.n + 1, 0)
-        last = history[:, self.n - 1 :]
-        repeats = (last >= 0) & (n > 0)
-        for i in range(self.n - 1 if runs else 0):
-            earlier = history[:, i : runs + i]
-            same = (earlier == history[:, runs + i, None]) & (earlier >= 0)
-            repeats &= same | (i < self.n - n)
-        return ~any_of(jnp.where(repeats, last, -1), state.words)
-
-    def _advance(self, state: State, tokens: Array) -> Array:
-        sizes, history = self._split(state)
-        return jnp.concatenate([sizes, push(history, tokens)], axis=1)
+        return self._mask(NGRAM_MASK, state, longest=min(self.n, state.rows.shape[1]))

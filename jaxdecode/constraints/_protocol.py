@@ -11,6 +11,7 @@ from jaxdecode._core.checks import as_int32, as_prompt_ids, static_int
 from jaxdecode._core.options import options_of
 from jaxdecode._core.placement import run_sharded, spec_of
 from jaxdecode._core.pytree import pytree, replaced, static
+from jaxdecode._core.rows import select_rows
 from jaxdecode._core.types import AnyArray, Prompts, PyTree, TokenIds
 from jaxdecode._ops.sampling.options import as_bitmask
 from jaxdecode.constraints._arguments import per_entry
@@ -68,6 +69,21 @@ def may_stop(constraint: Constraint, state: PyTree) -> Array | bool:
     return constraint.may_stop(state) if hasattr(constraint, "may_stop") else True
 
 
+def advance_where(constraint: Constraint, state: PyTree, tokens: Array, rows: Array) -> PyTree:
+    """`constraint.advance` in the rows where `rows` (bool) holds. The others stay as they are.
+
+    Selecting between two states copies them, which a constraint with a large one can avoid.
+    """
+    # A user's subclass may have an `advance` of its own.
+    if isinstance(constraint, Native) and _is_ours(constraint.advance):
+        return constraint._advance_where(state, tokens, rows)
+    return select_rows(rows, constraint.advance(state, tokens), state)
+
+
+def _is_ours(definition: object) -> bool:
+    return definition.__module__.startswith(f"{__package__}.")
+
+
 def signed_bitmask(mask: Array) -> Masks:
     """What a constraint's `bitmask` gave, as int32."""
     return lax.bitcast_convert_type(as_bitmask(mask), jnp.int32)
@@ -101,6 +117,10 @@ class Native:
     def _guarded_bitmask(self: Any, state: PyTree, eos_id: Array) -> Masks:
         """See `guarded_bitmask`."""
         return _looking_ahead(self, state, eos_id)
+
+    def _advance_where(self: Any, state: PyTree, tokens: Array, rows: Array) -> PyTree:
+        """See `advance_where`."""
+        return select_rows(rows, self.advance(state, tokens), state)
 
     @property
     def _eos_ids(self) -> AnyArray | None:
@@ -148,7 +168,7 @@ class Builtin(Native):
 
     def __init_subclass__(cls) -> None:
         # A user's subclass is a pytree of its parent's fields. Ours are declared with `pytree`.
-        if not cls.__module__.startswith(f"{__package__}."):
+        if not _is_ours(cls):
             jax.tree_util.register_pytree_with_keys_class(cls)
 
     def init(

@@ -62,8 +62,8 @@ def read_sequences(sequences: Any) -> tuple[np.ndarray, np.ndarray]:
 
 def last_tokens(prompt: Array, size: int) -> Array:
     """`[B, size]`: the end of each prompt, with all padding (-1) moved to the left."""
-    padded = jnp.pad(jnp.maximum(prompt, -1), ((0, 0), (size, 0)), constant_values=-1)
-    return jnp.asarray(padded_left(padded))[:, prompt.shape[1] :]
+    ids = jnp.asarray(padded_left(jnp.maximum(prompt, -1)))
+    return jnp.pad(ids, ((0, 0), (size, 0)), constant_values=-1)[:, prompt.shape[1] :]
 
 
 def padded_left(ids: AnyArray) -> AnyArray:
@@ -71,8 +71,3 @@ def padded_left(ids: AnyArray) -> AnyArray:
     if isinstance(ids, np.ndarray):  # It stays on the host, where `init` can check it.
         return np.take_along_axis(ids, np.argsort(ids >= 0, kind="stable"), -1)
     return jax.lax.sort((ids >= 0, ids), num_keys=1, is_stable=True)[1]
-
-
-def push(history: Array, tokens: Array) -> Array:
-    """Shifts `tokens` into what `last_tokens` gave. The newest stay at fixed columns."""
-    return jnp.concatenate([history, jnp.maximum(tokens, -1)[:, None]], axis=1)[:, 1:]

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from support.constraints import EOS, build_tokenizer, ids, masks_along
+from support.history import repeats_after, sequences_after
 from support.table_model import TableModel
 
 import jaxdecode as jd
@@ -37,14 +38,10 @@ def check_bans(constraint, banned_after, prompt_length):
             assert ids(~allowed[row, t]) == banned_after(text)
 
 
-# The longest prompt, and the most sequences, take the path that sorts and scatters.
+# The longest prompt, and the most sequences, take the twins' path that sorts and scatters.
 @pytest.mark.parametrize(("n", "prompt_length"), [(1, 0), (2, 0), (3, 6), (4, 300), (40, 6)])
 def test_no_repeat_ngram(n, prompt_length):
-    def banned_after(text):
-        runs = [text[i : i + n] for i in range(len(text) - n + 1)]
-        return {run[-1] for run in runs if run[:-1] == text[len(text) - n + 1 :]}
-
-    check_bans(NoRepeatNgram(n), banned_after, prompt_length)
+    check_bans(NoRepeatNgram(n), lambda text: repeats_after(n, text), prompt_length)
 
 
 @pytest.mark.parametrize(
@@ -58,10 +55,7 @@ def test_no_repeat_ngram(n, prompt_length):
     ids=len,
 )
 def test_banned_sequences(sequences):
-    def banned_after(text):
-        return {s[-1] for s in sequences if [*text, s[-1]][-len(s) :] == s}
-
-    check_bans(BannedSequences(sequences), banned_after, 6)
+    check_bans(BannedSequences(sequences), lambda text: sequences_after(sequences, text), 6)
 
 
 @pytest.mark.parametrize(

@@ -14,12 +14,13 @@ from support.arrays import assert_same, both_ways, noise
 from support.automata import WORDY_WIDTH, varied, wander
 from support.constraints import EOS
 from support.edits import PENALTIES, check_steps
+from support.history import TOKENS, varied_sequences
 from support.scoring import check_records, check_score, check_score_hidden
 from support.selection import check_sample, varied_rows
 
 import jaxdecode as jd
 from jaxdecode import runtime
-from jaxdecode.constraints._automata.automaton import using
+from jaxdecode.constraints._launched import using
 from jaxdecode.constraints._protocol import State, guarded_bitmask
 
 pytestmark = pytest.mark.gpu
@@ -257,3 +258,23 @@ def test_automata():
     assert_same(np.asarray(mask)[: len(rows)], masks[-2])
     after = constraint.advance(state, np.tile(tokens[-2], 2))
     assert_same(np.asarray(after.rows)[: len(rows)], states.rows[-1])
+
+
+@pytest.mark.parametrize("kind", ["NoRepeatNgram", "BannedSequences"])
+def test_history_bans(kind):
+    """Half of the rows are noise."""
+    value = [40, 3] if kind == "NoRepeatNgram" else varied_sequences(0)
+    constraint, random = getattr(jd.constraints, kind)(value), np.random.default_rng(0)
+    prompt = np.stack([np.zeros(4200, np.int32), random.choice(TOKENS, 4200)])
+
+    def step(implementation, state):
+        own = using(implementation, constraint)
+        state = own.advance(state, np.zeros(len(state.rows), np.int32))
+        return jax.device_get((state.rows[:2], own.bitmask(state)[:2]))
+
+    with jax.default_device(jax.devices("cpu")[0]):  # The sanitizers need not watch the twin.
+        state = jax.device_get(constraint.init(2, 1, max(TOKENS) + 1, prompt, 4))
+        expected = step("xla", state)
+    stale = random.integers(-(2**31), 2**31, state.rows.shape, np.int32)
+    got = step("cuda", State(np.concatenate([state.rows, stale]), state.words))
+    jax.tree.map(assert_same, got, expected)

@@ -21,6 +21,7 @@ from jaxdecode._decoding.sampling.settings import Settings
 from jaxdecode._decoding.sampling.state import SamplerState, reset, start
 from jaxdecode._ops.sampling.bias import TokenBias, dense
 from jaxdecode.constraints._entries import fit_entries, require_entries, with_entries
+from jaxdecode.constraints._launched import using
 
 # These describe the model, so a request that leaves one out keeps the entry's.
 _STAYING = ("eos_id", "pad_id", "vocab_size")
@@ -58,9 +59,8 @@ def admit(
     }
     if settings.constraint is not None:
         require_entries(settings.constraint, batch_size)
-        changed["constraint"] = with_entries(
-            settings.constraint, entries, options.get("constraint")
-        )
+        request = using(settings.implementation, options.get("constraint"))
+        changed["constraint"] = with_entries(settings.constraint, entries, request)
     settings = replaced(settings, **changed)
 
     # The requests begin in a whole batch of their own, as they would have at `init`.

@@ -8,7 +8,7 @@ from jax import Array
 
 from jaxdecode._core.pytree import replaced
 from jaxdecode._decoding.results import FinishReason, is_running, reason_for
-from jaxdecode._decoding.rows import append, select_rows
+from jaxdecode._decoding.rows import append
 from jaxdecode._decoding.sampling.choose import Choice
 from jaxdecode._decoding.sampling.settings import Settings
 from jaxdecode._decoding.sampling.state import (
@@ -19,13 +19,14 @@ from jaxdecode._decoding.sampling.state import (
 )
 from jaxdecode._decoding.stopping import ends_with_any
 from jaxdecode._ops.sampling.decay import decay_top_p
+from jaxdecode.constraints._protocol import advance_where
 
 
 def follow(settings: Settings, state: SamplerState, tokens: Array, rows: Array) -> SamplerState:
     """Moves the constraint and a decaying top-p past `tokens`, where `rows` (bool) holds."""
     top_p, constraint = state.top_p, state.constraint
     if settings.constraint is not None:
-        constraint = select_rows(rows, settings.constraint.advance(constraint, tokens), constraint)
+        constraint = advance_where(settings.constraint, constraint, tokens, rows)
     if top_p is not None:
         option = functools.partial(settings._per_row, rows=len(tokens))
         decayed = decay_top_p(

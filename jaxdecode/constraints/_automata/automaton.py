@@ -1,6 +1,5 @@
 """The constraint that `Regex`, `JsonSchema` and `Each` all are: a table for each entry."""
 
-import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Self
 
@@ -11,9 +10,8 @@ from jax import Array, ShapeDtypeStruct
 
 from jaxdecode._core.checks import as_int32, pad_to
 from jaxdecode._core.options import Option
-from jaxdecode._core.placement import spec_of, split_like
 from jaxdecode._core.pytree import pytree, replaced, static
-from jaxdecode._core.types import AnyArray, IdSets, Numbers, PyTree
+from jaxdecode._core.types import AnyArray, IdSets, Numbers
 from jaxdecode._ffi import Implementation, Kernel
 from jaxdecode.constraints._arguments import (
     TokenizerLike,
@@ -29,6 +27,7 @@ from jaxdecode.constraints._compile.compiling import Compiled
 from jaxdecode.constraints._compile.tables.layout import ENDED, OPENING, Row, Table
 from jaxdecode.constraints._compile.tables.tokens import Tokens, index_tokens
 from jaxdecode.constraints._entries import put_entries
+from jaxdecode.constraints._launched import Launched
 from jaxdecode.constraints._protocol import Builtin, Masks, State
 
 NO_BUDGET = 2**31 - 1
@@ -67,7 +66,7 @@ def resized(array: AnyArray, size: int) -> AnyArray:
 
 
 @pytree
-class Automaton(Builtin):
+class Automaton(Launched):
     _tables: Array  # [tables, size]
     _entries: Array  # [] or [B]: which table each uses
     _vocabulary: Array
@@ -204,11 +203,6 @@ class Automaton(Builtin):
             "vocabulary": self._vocabulary[None],
         }
 
-    def _run(self, method: str, state: State, *tokens: AnyArray) -> Array:
-        if method in ("_bitmask", "_advance"):  # A kernel places its results itself.
-            return _launch(self, state, *tokens, method=method)
-        return super()._run(method, state, *tokens)
-
     def _bitmask(self, state: State, stops: Array | None = None) -> Array:
         operands = {"state": state.rows, **self._operands(), "stops": stops}
         return _MASK(
@@ -231,24 +225,3 @@ class Automaton(Builtin):
     def _may_stop(self, state: State) -> Array:
         origin = Lanes.of(state.rows, **self._operands()).origin
         return origin.free | origin.accepts == 1
-
-
-@functools.partial(jax.jit, static_argnames="method")
-def _launch(automaton: Automaton, state: State, *tokens: Array, method: str) -> Array:
-    rows = state.rows
-    for ids in tokens:
-        rows = split_like(rows, ids) if spec_of(rows)[0] is None else rows
-    return getattr(automaton, method)(State(rows, state.words), *tokens)
-
-
-def using(implementation: Implementation, constraint: PyTree) -> PyTree:
-    """`constraint`, with every automaton in it set to run as `implementation` says."""
-
-    def is_automaton(part: object) -> bool:
-        return isinstance(part, Automaton)
-
-    def choose(part: PyTree) -> PyTree:
-        return replaced(part, _implementation=implementation) if is_automaton(part) else part
-
-    found = any(map(is_automaton, jax.tree.leaves(constraint, is_automaton)))
-    return jax.tree.map(choose, constraint, is_leaf=is_automaton) if found else constraint

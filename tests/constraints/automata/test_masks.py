@@ -16,9 +16,9 @@ from support.automata import VARIED, WORDY_WIDTH, texts_of, varied, wander, word
 from support.constraints import FIRST_BYTE, unpack
 
 from jaxdecode.constraints import Regex
-from jaxdecode.constraints._automata.automaton import using
 from jaxdecode.constraints._compile.tables import plans
 from jaxdecode.constraints._compile.tables.layout import DEAD, Row
+from jaxdecode.constraints._launched import using
 from jaxdecode.constraints._protocol import State, guarded_bitmask
 
 COPIES, STEPS, WORDS = 3, 20, -(-WORDY_WIDTH // 32)
