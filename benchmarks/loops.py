@@ -1,6 +1,8 @@
 """Whole loops: `generate` beside a plain-JAX loop, on the same model, cache and keys.
 
 The model alone is timed too, as the floor for any loop's time and memory.
+With beams, `generate` keeps each prompt's cache once, and the plain loop copies it to every beam.
+Each is also timed the other way, which shows how much of the gap is due to that.
 The weights and the prompt's cache are seeded noise, and prefill is neither run nor timed.
 """
 
@@ -8,7 +10,7 @@ import dataclasses
 import functools
 import os
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -42,10 +44,15 @@ class _Case:
     def inputs(self, seed: int) -> tuple[Array, Array]:
         return models.seeded_logits(self.batch, self.vocab, self.dtype, seed), jax.random.key(seed)
 
-    def cache(self) -> Cache | None:
+    @property
+    def can_share(self) -> bool:
+        return bool(self.beams) and isinstance(self.model, Model)
+
+    def cache(self, shared: bool) -> Cache | None:
         if isinstance(self.model, Table):
             return None
-        return models.seeded_cache(self.model, self.batch, self.prompt_length, self.steps)
+        cache = models.seeded_cache(self.model, self.batch, self.prompt_length, self.steps)
+        return models.with_shared_prompt(cache) if shared and self.can_share else cache
 
     def ours(self, model: Any, cache: Any, logits: Array, key: Array) -> tuple[Any, ...]:
         """The tokens, the cache if it can serve again, and the rest, so that XLA must make it."""
@@ -62,21 +69,37 @@ class _Case:
     def plain(self, draw: Any, model: Any, cache: Any, logits: Array, key: Array) -> Any:
         shared = {"steps": self.steps, "eos_id": EOS_ID}
         if self.beams:
-            found = plain_loops.beam_search(model.step, cache, logits, beams=self.beams, **shared)
+            step, cache = _rows_apart(model, cache)
+            found = plain_loops.beam_search(step, cache, logits, beams=self.beams, **shared)
             return found, None
         return plain_loops.sample(draw, model.step, cache, logits, key, **shared)
 
     def alone(self, model: Any, cache: Any, logits: Array, key: Array) -> Any:
         sizes = {"beams": self.beams or 1, "steps": self.steps}
-        tokens, cache = plain_loops.model_alone(model.step, cache, logits, **sizes)
+        tokens, cache = plain_loops.model_alone(*_rows_apart(model, cache), logits, **sizes)
         return tokens, None if self.beams else cache
+
+
+def _rows_apart(
+    model: Model | Table, cache: Cache | None
+) -> tuple[plain_loops.StepFn, Cache | None]:
+    """A plain loop tiles its whole state, so its step closes over a shared prompt."""
+    if cache is None or cache.prompt is None:
+        return model.step, cache
+
+    def step(own: Any, tokens: Array, t: Array) -> tuple[Cache, Array]:
+        new: Any
+        new, logits = model.step(dataclasses.replace(own, prompt=cache.prompt), tokens, t)
+        return dataclasses.replace(new, prompt=None), logits
+
+    return step, dataclasses.replace(cache, prompt=None)
 
 
 class _Program:
     """A compiled loop. Sampling works in place on a donated cache; beams need a wider one."""
 
-    def __init__(self, case: _Case, loop: Callable[..., Any]) -> None:
-        self._case, self._cache = case, case.cache()
+    def __init__(self, case: _Case, loop: Callable[..., Any], shared: bool) -> None:
+        self._case, self._cache = case, case.cache(shared)
         jitted = jax.jit(loop, donate_argnums=() if case.beams else 1)
         self._compiled = jitted.lower(case.model, self._cache, *case.inputs(0)).compile()
 
@@ -149,6 +172,19 @@ def _cases(pool: ThreadPoolExecutor, tiny: bool) -> list[_Case]:
     return cases + [_Case(name, table, vocab, jnp.bfloat16, 1, k, 0, steps) for k in (None, 4)]
 
 
+def _contenders(
+    pool: ThreadPoolExecutor, case: _Case, draw: Callable[[Array, Array], Array] | None
+) -> dict[tuple[str, str], Future[_Program]]:
+    """By what the case's name gains, and the contender."""
+    name, plain = jd.default_implementation(), functools.partial(case.plain, draw)
+    loops: dict[tuple[str, str], tuple[Callable[..., Any], bool]]
+    loops = {("", name): (case.ours, True), ("", PLAIN): (plain, False)}
+    if case.can_share:
+        loops[", prompt copied", name] = case.ours, False
+        loops[", prompt shared", PLAIN] = plain, True
+    return {label: pool.submit(_Program, case, *loop) for label, loop in loops.items()}
+
+
 def run(tiny: bool = False) -> Iterator[dict]:
     """Yields a row for each loop and contender. `tiny` shrinks the models, to try it on a CPU.
 
@@ -159,31 +195,27 @@ def run(tiny: bool = False) -> Iterator[dict]:
         cases = _cases(pool, tiny)
         # XLA remembers how it tuned a kernel. With the model compiled first, all three programs
         # get the same kernels for it, where compiling them at once would tune each apart.
-        floors = list(pool.map(lambda case: _Program(case, case.alone), cases))
-        jobs = [
-            [
-                pool.submit(_Program, case, f)
-                for f in (case.ours, functools.partial(case.plain, draw))
-            ]
-            for case, draw in zip(cases, _fastest_draws(pool, cases), strict=True)
-        ]
-    for case, pair, alone in zip(cases, jobs, floors, strict=True):
-        ours, plain = (job.result() for job in pair)
-        _check(case, ours, plain)
+        floors = list(pool.map(lambda case: _Program(case, case.alone, True), cases))
+        draws = _fastest_draws(pool, cases)
+        jobs = [_contenders(pool, *pair) for pair in zip(cases, draws, strict=True)]
+    for case, submitted, alone in zip(cases, jobs, floors, strict=True):
+        programs = {label: job.result() for label, job in submitted.items()}
+        for label, program in programs.items():
+            if label != ("", PLAIN):
+                _check(case, program, programs["", PLAIN])
         if case.dtype == jnp.float32:
             continue
         size = f"{case.batch} x {case.beams} beams" if case.beams else f"batch {case.batch}"
-        programs = {jd.default_implementation(): ours, PLAIN: plain}
         if isinstance(case.model, Model):  # the trivial one would time only its launches
-            programs[ALONE] = alone
+            programs["", ALONE] = alone
         inputs = jax.block_until_ready(case.inputs(0))
         runs = [functools.partial(program, inputs) for program in programs.values()]
         medians = timing.seconds_in_turns(runs, _TIMED_RUNS)
-        for (contender, program), seconds in zip(programs.items(), medians, strict=True):
+        for ((variant, contender), program), seconds in zip(programs.items(), medians, strict=True):
             step_seconds = seconds / case.steps
             yield {
                 "op": "beam search loop" if case.beams else "top-p loop",
-                "case": f"{case.name}, {size}",
+                "case": f"{case.name}, {size}{variant}",
                 "contender": contender,
                 "us": step_seconds * 1e6,
                 "tokens_per_s": case.batch / step_seconds,

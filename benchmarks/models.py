@@ -91,6 +91,16 @@ def seeded_cache(model: Model, rows: int, prompt_length: int, room: int) -> Cach
     return Cache(layers, jax.device_put(np.ones((rows, slots), bool)), prompt_length)
 
 
+def with_shared_prompt(cache: Cache) -> Cache:
+    """The same slots, as `prefill` gives them with `share_prompt=True`."""
+
+    def part(slots: slice) -> tuple[list, Array]:
+        return jax.tree.map(lambda x: x[:, :, slots], cache.layers), cache.mask[:, slots]
+
+    prompt = Cache(*part(slice(cache.start)), cache.start)
+    return Cache(*part(slice(cache.start, None)), 0, prompt)
+
+
 def peak_bytes(compiled: jax.stages.Compiled) -> int:
     """Weights, cache, results and scratch."""
     memory = compiled.memory_analysis()

@@ -1,7 +1,7 @@
 """Exact, fused sampling, beam search and constrained decoding for JAX."""
 
 from jaxdecode import constraints, drafters, runtime
-from jaxdecode._core.axes import KVCache, Tiled
+from jaxdecode._core.axes import KVCache, PerEntry, Tiled
 from jaxdecode._decoding import (
     BeamSearch,
     BeamState,
@@ -36,6 +36,7 @@ __all__ = [
     "FinishReason",
     "Generation",
     "KVCache",
+    "PerEntry",
     "Sample",
     "Sampler",
     "SamplerState",

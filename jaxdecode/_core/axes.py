@@ -25,6 +25,17 @@ class Tiled:
 
 
 @dataclasses.dataclass(frozen=True)
+class PerEntry:
+    """A leaf that is kept once for each batch entry, such as the prompt's keys and values.
+
+    It is neither tiled nor reordered, so the model must find each row's entry along `axis`: with K
+    rows to an entry, that of row `r` is `r // K`.
+    """
+
+    axis: int = 0
+
+
+@dataclasses.dataclass(frozen=True)
 class KVCache:
     """A leaf with a slot for each token along `time_axis`. A reorder moves only some slots.
 
@@ -40,7 +51,7 @@ class KVCache:
     time_axis: int
 
 
-LeafAxes = int | Tiled | KVCache | None
+LeafAxes = int | Tiled | PerEntry | KVCache | None
 
 
 def leaf_axes(axes: Any, tree: Any, name: str = "axes") -> list[LeafAxes]:
@@ -68,15 +79,17 @@ def leaf_labels(tree: Any) -> list[str]:
     return [f"leaf {path}" if path else "the array" for path in paths]
 
 
-def batch_axis(entry: int | Tiled | KVCache) -> int:
+def batch_axis(entry: int | Tiled | PerEntry | KVCache) -> int:
     if isinstance(entry, KVCache):
         return entry.batch_axis
-    return entry.axis if isinstance(entry, Tiled) else entry
+    return entry.axis if isinstance(entry, Tiled | PerEntry) else entry
 
 
 def _resolve(name: str, entry: Any, label: str, shape: tuple[int, ...]) -> LeafAxes:
     if not isinstance(entry, LeafAxes | np.integer):
-        raise TypeError(f"{name} must hold ints, None, Tiled or KVCache, got {entry!r:.60}")
+        raise TypeError(
+            f"{name} must hold ints, None, Tiled, PerEntry or KVCache, got {entry!r:.60}"
+        )
     if entry is None or not shape:
         return None
 
@@ -84,8 +97,8 @@ def _resolve(name: str, entry: Any, label: str, shape: tuple[int, ...]) -> LeafA
         what = f"the axis in {name} for {label} of shape {shape}"
         return static_int(what, value, -len(shape), len(shape) - 1) % len(shape)
 
-    if isinstance(entry, Tiled):
-        return Tiled(axis(entry.axis))
+    if isinstance(entry, Tiled | PerEntry):
+        return dataclasses.replace(entry, axis=axis(entry.axis))
     if not isinstance(entry, KVCache):
         return axis(entry)
     cache = KVCache(axis(entry.batch_axis), axis(entry.time_axis))

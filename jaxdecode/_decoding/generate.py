@@ -53,7 +53,7 @@ def generate(
         prompt: Token ids `[B, L]` for penalties and constraints. Negative ids are padding.
         prompt_mask: `[B, L]`, False on padding.
         state_axes: Where each leaf of `model_state` has its batch axis, as `axes` in
-            `reorder_beams`: a prefix tree of ints, None, `Tiled` and `KVCache`.
+            `reorder_beams`: a prefix tree of ints, None, `Tiled`, `PerEntry` and `KVCache`.
         cache_start: The slot of a `KVCache` leaf that takes the first generated token, one for the
             batch or one for each entry. Step `t` must write slot `cache_start + t` alone. Without
             it, beams reorder whole leaves, which is slower.

@@ -57,7 +57,10 @@ class Job:
             )
 
         drafts = self.draft and self.draft.prefill(self.prompts, self.room)[0]
-        return _timed(loop, self, *self.model.prefill(self.prompts, self.room), drafts)
+        prefilled = self.model.prefill(
+            self.prompts, self.room, share_prompt=self.strategy.width > 1
+        )
+        return _timed(loop, self, *prefilled, drafts)
 
     def decode_queue(self, slots: int, progress: bool) -> tuple[jd.Generation, float]:
         """The same for all the prompts. Here the time includes their prefill."""

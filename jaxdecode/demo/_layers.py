@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from jaxdecode.demo._config import Config
 
@@ -39,12 +40,14 @@ def unit_rms(x: Array, eps: float) -> Array:
 
 @dataclasses.dataclass(frozen=True)
 class Attention:
-    """Attention for a run of new tokens. Every layer uses the same one."""
+    """Attention for a run of new tokens."""
 
     slot: Array | int  # where the first new token goes in the cache: in all rows, or `[rows]`
     visible: Array  # bool [rows, tokens, slots]
     cos: Array  # [rows, tokens, 1, rotating pairs]
     sin: Array
+    # Keys and values that an entry's rows share, at batch B, and their mask `[B, slots]`.
+    prompt: tuple[KeysValues, Array] | None = None
 
     @classmethod
     def at(cls, config: Config, slot: Array | int, positions: Array, mask: Array) -> "Attention":
@@ -55,16 +58,21 @@ class Attention:
         angles = positions[:, :, None, None].astype(jnp.float32) * frequencies
         return cls(slot, mask[:, None] & causal, jnp.cos(angles), jnp.sin(angles))
 
+    def after(self, prompt: KeysValues, mask: Array) -> "Attention":
+        """The same for a layer whose cache follows a shared prompt."""
+        return dataclasses.replace(self, prompt=(prompt, mask))
+
     def __call__(self, q: Array, k: Array, v: Array, past: KeysValues) -> tuple[Array, KeysValues]:
         """`[rows, tokens, heads, head_size]` in; the heads joined, and the new cache, out."""
         keys, values = self._write(past[0], self._rotate(k)), self._write(past[1], v)
         rows, tokens, _, size = q.shape
         # Query heads that share a key head become one matmul, so the cache is not repeated.
         q = self._rotate(q).reshape(rows, tokens, keys.shape[1], -1, size)
-        scores = jnp.einsum("btkgd,bksd->bktgs", q, keys, preferred_element_type=jnp.float32)
-        # Finite, because a padding token sees nothing and must not put NaN in the cache.
-        scores = jnp.where(self.visible[:, None, :, None], scores * size**-0.5, -1e30)
-        mixed = jnp.einsum("bktgs,bksd->btkgd", jax.nn.softmax(scores).astype(v.dtype), values)
+        scores = _scores(q, keys, self.visible)
+        if self.prompt is None:
+            mixed = _mix(jax.nn.softmax(scores), values)
+        else:
+            mixed = _with_prompt(q, scores, values, *self.prompt)
         return mixed.reshape(rows, tokens, -1), (keys, values)
 
     def _write(self, cache: Array, new: Array) -> Array:
@@ -84,3 +92,29 @@ class Attention:
         a, b, rest = jnp.split(x.astype(jnp.float32), [pairs, 2 * pairs], axis=-1)
         parts = [a * self.cos - b * self.sin, b * self.cos + a * self.sin, rest]
         return jnp.concatenate(parts, axis=-1).astype(x.dtype)
+
+
+def _scores(q: Array, keys: Array, visible: Array) -> Array:
+    """`[rows, kv_heads, tokens, group, slots]`, for `q [rows, tokens, kv_heads, group, size]`."""
+    scores = jnp.einsum("btkgd,bksd->bktgs", q, keys, preferred_element_type=jnp.float32)
+    # Finite, because a padding token sees nothing and must not put NaN in the cache.
+    return jnp.where(visible[:, None, :, None], scores * q.shape[-1] ** -0.5, -1e30)
+
+
+def _mix(weights: Array, values: Array, dtype: DTypeLike | None = None) -> Array:
+    weights = weights.astype(values.dtype)
+    return jnp.einsum("bktgs,bksd->btkgd", weights, values, preferred_element_type=dtype)
+
+
+def _with_prompt(q: Array, scores: Array, values: Array, prompt: KeysValues, mask: Array) -> Array:
+    """One softmax over the prompt's slots and the row's own, whose `scores` are given.
+
+    To the prompt, an entry's rows are just more tokens of one row, so it is read once for them all.
+    """
+    entries, length = mask.shape
+    shared = _scores(q.reshape(entries, -1, *q.shape[2:]), prompt[0], mask[:, None])
+    own = scores.reshape(entries, -1, *scores.shape[1:]).swapaxes(1, 2)
+    weights = jax.nn.softmax(jnp.concatenate([shared, own.reshape(*shared.shape[:-1], -1)], -1))
+    own = weights[..., length:].reshape(own.shape).swapaxes(1, 2).reshape(scores.shape)
+    mixed = _mix(weights[..., :length], prompt[1], jnp.float32).reshape(q.shape)
+    return (mixed + _mix(own, values, jnp.float32)).astype(values.dtype)

@@ -30,17 +30,36 @@ class Cache:
         layers: each layer's keys and values, `[rows, kv_heads, slots, head_size]`.
         mask: bool `[rows, slots]`, False on the prompt's padding.
         start: the slot of the first generated token, which is `generate`'s `cache_start`.
+        prompt: if an entry's rows share its prompt, the prompt's own cache, which stays at batch B.
+            The other fields then describe the generated tokens alone.
     """
 
     layers: list[KeysValues]
     mask: Array
     start: int = dataclasses.field(metadata={"static": True})
+    prompt: "Cache | None" = None
 
     @property
     def axes(self) -> "Cache":
         """`generate`'s `state_axes`: a `Cache` that holds layouts in place of arrays."""
         axes: dict[str, Any] = {"layers": jd.KVCache(0, 2), "mask": jd.Tiled(0)}
+        if self.prompt is not None:
+            axes["prompt"] = jd.PerEntry(0)
         return dataclasses.replace(self, **axes)
+
+    def _with_room(self, room: int, share_prompt: bool) -> "Cache":
+        """From a cache that holds just the prompt."""
+        start, added = 0 if share_prompt else self.start, [(0, 0), (0, 0), (0, room), (0, 0)]
+        layers = jax.tree.map(lambda past: jnp.pad(past[:, :, :start], added), self.layers)
+        mask = jnp.pad(self.mask[:, :start], added[1:3], constant_values=True)
+        return Cache(layers, mask, start, self if share_prompt else None)
+
+    def _prompt_lengths(self) -> Array:
+        """`[rows, 1]`, without the padding."""
+        if self.prompt is None:
+            return self.mask[:, : self.start].sum(axis=1, keepdims=True)
+        lengths = self.prompt._prompt_lengths()
+        return jnp.tile(lengths, (1, len(self.mask) // len(lengths))).reshape(-1, 1)
 
 
 @jax.tree_util.register_dataclass
@@ -96,12 +115,16 @@ class Model:
         """The dtype of the weights, the cache and the logits."""
         return self.weights["embedding"]["weight"].dtype
 
-    def prefill(self, prompt: ArrayLike, max_new_tokens: int) -> tuple[Cache, Array]:
+    def prefill(
+        self, prompt: ArrayLike, max_new_tokens: int, *, share_prompt: bool = False
+    ) -> tuple[Cache, Array]:
         """Reads the prompts.
 
         Args:
             prompt: token ids `[B, L]`. Negative ids are padding, on either side.
             max_new_tokens: how many more tokens the cache has room for. Static.
+            share_prompt: whether an entry's beams or samples read one copy of its prompt's keys and
+                values. That takes the cache's `axes` as `state_axes`. Static.
 
         Returns:
             The cache, and the logits `[B, V]` after each prompt's last token. They are NaN for a
@@ -109,15 +132,13 @@ class Model:
         """
         prompt = _check_ids("prompt", prompt)
         self.config.check_room(prompt.shape[1], max_new_tokens)
-        return self._prefill(prompt, max_new_tokens)
+        return self._prefill(prompt, max_new_tokens, bool(share_prompt))
 
-    @functools.partial(jax.jit, static_argnums=2)
-    def _prefill(self, prompt: Array, max_new_tokens: int) -> tuple[Cache, Array]:
+    @functools.partial(jax.jit, static_argnums=(2, 3))
+    def _prefill(self, prompt: Array, room: int, share_prompt: bool) -> tuple[Cache, Array]:
         # The room comes afterwards, so that the prompt does not attend over it.
         cache, x = self._read_prompt(prompt)
-        room = [(0, 0), (0, 0), (0, max_new_tokens), (0, 0)]
-        layers = jax.tree.map(lambda past: jnp.pad(past, room), cache.layers)
-        cache = Cache(layers, jnp.pad(cache.mask, room[1:3], constant_values=True), cache.start)
+        cache = cache._with_room(room, share_prompt)
         last = jnp.where(prompt >= 0, jnp.arange(prompt.shape[1]), -1).max(axis=1)
         return cache, self._logits(x[jnp.arange(len(x)), last], last[:, None] >= 0)
 
@@ -162,7 +183,7 @@ class Model:
 
     def _step(self, cache: Cache, tokens: Array, step: Array | int) -> tuple[Cache, Array]:
         slot = cache.start + step
-        positions = cache.mask[:, : cache.start].sum(axis=1, keepdims=True) + step
+        positions = cache._prompt_lengths() + step
         cache, x = self._forward(cache, tokens[:, None], positions, slot)
         return cache, self._logits(x[:, 0], slot < cache.mask.shape[1])
 
@@ -177,7 +198,7 @@ class Model:
 
     def _extend(self, cache: Cache, tokens: Array, start: Array) -> tuple[Cache, Array]:
         steps = start[:, None] + jnp.arange(tokens.shape[1])[None]
-        positions = cache.mask[:, : cache.start].sum(axis=1, keepdims=True) + steps
+        positions = cache._prompt_lengths() + steps
         cache, x = self._forward(cache, tokens, positions, cache.start + start)
         return cache, self._logits(x, cache.start + steps[..., None] < cache.mask.shape[1])
 
@@ -190,7 +211,11 @@ class Model:
         layers = []
         # Unrolled: a scan over stacked layers would copy each layer's cache out and back.
         with self._precision():
-            for weights, past in zip(self.weights["layers"], cache.layers, strict=True):
+            for i, (weights, past) in enumerate(
+                zip(self.weights["layers"], cache.layers, strict=True)
+            ):
+                if cache.prompt is not None:
+                    attention = attention.after(cache.prompt.layers[i], cache.prompt.mask)
                 x, past = layer(self.config, weights, x, attention, past)
                 layers.append(past)
         return dataclasses.replace(cache, layers=layers), x

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jaxdecode as jd
-from benchmarks import loops, plain_jax, plain_loops
+from benchmarks import loops, models, plain_jax, plain_loops
 
 STEPS, EOS = 12, 3
 # With so few tokens, EOS comes often. The benchmark's own models never end a text.
@@ -58,3 +58,10 @@ def test_the_benchmark_gives_every_contender_for_each_case():
     assert [row["contender"] for row in rows] == [*pair, "floor", *pair, *pair]
     assert {row["op"] for row in rows} == {"top-p loop", "beam search loop"}
     assert all(row[name] > 0 for row in rows for name in ("us", "tokens_per_s", "peak_bytes"))
+
+
+def test_a_seeded_cache_is_shared_as_prefill_shares_it():
+    model = models.seeded_llama(models.TINY_LLAMA, np.float32)
+    seeded = models.with_shared_prompt(models.seeded_cache(model, 2, 5, 3))
+    real, _ = jax.eval_shape(lambda: model.prefill(np.zeros((2, 5), int), 3, share_prompt=True))
+    assert jax.tree.map(np.shape, seeded) == jax.tree.map(np.shape, real)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 
-from jaxdecode._core.axes import KVCache, Tiled, batch_axis, leaf_axes, leaf_labels
+from jaxdecode._core.axes import KVCache, PerEntry, Tiled, batch_axis, leaf_axes, leaf_labels
 from jaxdecode._core.checks import as_array, as_int32, require
 from jaxdecode._core.placement import run_sharded, spec_of
 from jaxdecode._core.types import (
@@ -148,7 +148,7 @@ def reorder_beams(
         parents: int `[B, K]`, with K up to 1024. A beam whose parent is out of range keeps its row.
         axes: A prefix of `tree`, as `vmap`'s `in_axes` is. An int is the batch axis of a leaf that
             moves whole, and `KVCache(batch_axis, time_axis)` marks one that moves in part. Scalars
-            and leaves marked None or `Tiled` come back untouched.
+            and leaves marked None, `Tiled` or `PerEntry` come back untouched.
         start: The first slot of a `KVCache` leaf to move: a scalar, `[B]` or `[B, K]`, which may be
             traced. It belongs to the beam that is written. None is the first slot.
         stop: The slot after the last to move, likewise. None is the end.
@@ -174,7 +174,7 @@ def reorder_beams(
 
     groups: dict[Any, dict[int, int | None]] = collections.defaultdict(dict)
     for i, (entry, label) in enumerate(zip(leaf_axes(axes, tree), leaf_labels(tree), strict=True)):
-        if entry is None or isinstance(entry, Tiled):
+        if entry is None or isinstance(entry, Tiled | PerEntry):
             continue
         leaf, axis = jnp.asarray(as_array(label, leaves[i])), batch_axis(entry)
         if leaf.shape[axis] != np.prod(beams):

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct, lax
 
-from jaxdecode._core.axes import batch_axis, leaf_axes, leaf_labels
+from jaxdecode._core.axes import PerEntry, batch_axis, leaf_axes, leaf_labels
 from jaxdecode._core.checks import align, as_array, static_int
 from jaxdecode._core.placement import run_sharded, spec_of
 from jaxdecode._core.types import (
@@ -105,8 +105,8 @@ def tile_beams(
     Args:
         tree: A pytree of arrays of any dtype.
         num_beams: K.
-        axes: Each leaf's batch axis, as in `reorder_beams`. Scalars and leaves marked None come
-            back untouched.
+        axes: Each leaf's batch axis, as in `reorder_beams`. Scalars and leaves marked None or
+            `PerEntry` come back untouched.
         row_size: Widens leaves `[B, N]` to `[B * K, row_size]`.
         fill: What the new columns hold: a scalar, or one value an entry.
         implementation: "cuda" or "xla". None takes XLA, which is as fast here.
@@ -119,7 +119,7 @@ def tile_beams(
     num_beams = static_int("num_beams", num_beams, 1)
     leaves, structure = jax.tree.flatten(tree)
     for i, (entry, label) in enumerate(zip(leaf_axes(axes, tree), leaf_labels(tree), strict=True)):
-        if entry is None:
+        if entry is None or isinstance(entry, PerEntry):
             continue
         x, axis = as_array(label, leaves[i]), batch_axis(entry)
         extra = _extra_columns(row_size, label, x, axis)

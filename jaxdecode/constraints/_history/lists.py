@@ -56,7 +56,7 @@ class Lists:
     def padded(self) -> Array:
         """What `of_padded` takes."""
         places = self.starts[..., None] + np.arange(self.longest, dtype=np.int32)[None, None]
-        ids = jax.vmap(lookup)(self.tokens, places)
+        ids = jax.vmap(lookup)(self.tokens, jnp.asarray(places))
         return jnp.where(lax.cummin(ids, 2) < 0, -1, ids)
 
 

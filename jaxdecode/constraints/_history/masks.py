@@ -38,7 +38,7 @@ def _in_chunks(
     return lax.while_loop(
         lambda at: (at[0] < size) & goes_on(*at),
         lambda at: (at[0] + chunk, body(at[0] + indices, at[1])),
-        (np.int32(0), carry),
+        (jnp.int32(0), carry),
     )[1]
 
 

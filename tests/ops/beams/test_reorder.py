@@ -86,10 +86,11 @@ def test_shared_tiled_and_key_leaves(implementation):
     keys, encoded, table = jax.random.split(jax.random.key(0), 2), noise((2, 3)), noise((5,))
     tree = {"keys": keys, "index": 4, "encoded": encoded, "table": table, "none": None}
     axes = {"keys": 0, "index": 0, "encoded": jd.Tiled(0), "table": None, "none": 0}
+    tree["prompt"], axes["prompt"] = noise((1, 3)), jd.PerEntry(0)
     out = jd.reorder_beams(tree, [[1, 0]], axes=axes, implementation=implementation)
     assert out["keys"].dtype == keys.dtype
     assert (out["keys"] == keys[::-1]).all()
-    assert all(out[name] is tree[name] for name in ("index", "encoded", "table", "none"))
+    assert all(out[name] is tree[name] for name in ("index", "encoded", "table", "none", "prompt"))
 
 
 def test_no_entries(implementation):

@@ -77,10 +77,12 @@ def test_a_tree_is_tiled_along_its_axes(implementation):
     keys = jax.random.split(jax.random.key(0), 2)
     tree = {"cache": [stacked, 4], "encoded": encoded, "table": table, "keys": keys}
     axes = {"cache": jd.KVCache(1, 2), "encoded": jd.Tiled(-1), "table": None, "keys": 0}
+    tree["prompt"], axes["prompt"] = encoded, jd.PerEntry(1)
     out = runtime.tile_beams(tree, 3, axes=axes, implementation=implementation)
     assert_same(out["cache"], [np.repeat(stacked, 3, 1), 4])
     assert_same(out["encoded"], np.repeat(encoded, 3, 1))
     assert out["table"] is table
+    assert out["prompt"] is encoded
     assert out["keys"].dtype == keys.dtype
     assert_same(jax.random.key_data(out["keys"]), np.repeat(jax.random.key_data(keys), 3, 0))
 
