@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.typing import DTypeLike
 
+import jaxdecode as jd
 from jaxdecode.demo._config import Config
 
 Weights = dict[str, Any]
@@ -66,13 +66,18 @@ class Attention:
         """`[rows, tokens, heads, head_size]` in; the heads joined, and the new cache, out."""
         keys, values = self._write(past[0], self._rotate(k)), self._write(past[1], v)
         rows, tokens, _, size = q.shape
+        if self.prompt is not None:
+            shared, mask = self.prompt
+            mixed = jd.shared_attention(
+                self._rotate(q), *shared, keys, values, self.slot, prompt_mask=mask
+            )
+            return mixed.reshape(rows, tokens, -1), (keys, values)
         # Query heads that share a key head become one matmul, so the cache is not repeated.
         q = self._rotate(q).reshape(rows, tokens, keys.shape[1], -1, size)
-        scores = _scores(q, keys, self.visible)
-        if self.prompt is None:
-            mixed = _mix(jax.nn.softmax(scores), values)
-        else:
-            mixed = _with_prompt(q, scores, values, *self.prompt)
+        scores = jnp.einsum("btkgd,bksd->bktgs", q, keys, preferred_element_type=jnp.float32)
+        # Finite, because a padding token sees nothing and must not put NaN in the cache.
+        scores = jnp.where(self.visible[:, None, :, None], scores * size**-0.5, -1e30)
+        mixed = jnp.einsum("bktgs,bksd->btkgd", jax.nn.softmax(scores).astype(v.dtype), values)
         return mixed.reshape(rows, tokens, -1), (keys, values)
 
     def _write(self, cache: Array, new: Array) -> Array:
@@ -92,29 +97,3 @@ class Attention:
         a, b, rest = jnp.split(x.astype(jnp.float32), [pairs, 2 * pairs], axis=-1)
         parts = [a * self.cos - b * self.sin, b * self.cos + a * self.sin, rest]
         return jnp.concatenate(parts, axis=-1).astype(x.dtype)
-
-
-def _scores(q: Array, keys: Array, visible: Array) -> Array:
-    """`[rows, kv_heads, tokens, group, slots]`, for `q [rows, tokens, kv_heads, group, size]`."""
-    scores = jnp.einsum("btkgd,bksd->bktgs", q, keys, preferred_element_type=jnp.float32)
-    # Finite, because a padding token sees nothing and must not put NaN in the cache.
-    return jnp.where(visible[:, None, :, None], scores * q.shape[-1] ** -0.5, -1e30)
-
-
-def _mix(weights: Array, values: Array, dtype: DTypeLike | None = None) -> Array:
-    weights = weights.astype(values.dtype)
-    return jnp.einsum("bktgs,bksd->btkgd", weights, values, preferred_element_type=dtype)
-
-
-def _with_prompt(q: Array, scores: Array, values: Array, prompt: KeysValues, mask: Array) -> Array:
-    """One softmax over the prompt's slots and the row's own, whose `scores` are given.
-
-    To the prompt, an entry's rows are just more tokens of one row, so it is read once for them all.
-    """
-    entries, length = mask.shape
-    shared = _scores(q.reshape(entries, -1, *q.shape[2:]), prompt[0], mask[:, None])
-    own = scores.reshape(entries, -1, *scores.shape[1:]).swapaxes(1, 2)
-    weights = jax.nn.softmax(jnp.concatenate([shared, own.reshape(*shared.shape[:-1], -1)], -1))
-    own = weights[..., length:].reshape(own.shape).swapaxes(1, 2).reshape(scores.shape)
-    mixed = _mix(weights[..., :length], prompt[1], jnp.float32).reshape(q.shape)
-    return (mixed + _mix(own, values, jnp.float32)).astype(values.dtype)

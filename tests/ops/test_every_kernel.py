@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from support import oracle
 from support.arrays import assert_same, both_ways, noise
+from support.attention import check_attention
 from support.automata import WORDY_WIDTH, varied, wander
 from support.constraints import EOS
 from support.edits import PENALTIES, check_steps
@@ -278,3 +279,10 @@ def test_history_bans(kind):
     stale = random.integers(-(2**31), 2**31, state.rows.shape, np.int32)
     got = step("cuda", State(np.concatenate([state.rows, stale]), state.words))
     jax.tree.map(assert_same, got, expected)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "size", "length"), [(jnp.bfloat16, 64, 70), (jnp.float16, 128, 2100)]
+)
+def test_shared_attention(dtype, size, length):
+    check_attention("cuda", dtype, size, 2, 3, 2, 2, 3, length, 37)
