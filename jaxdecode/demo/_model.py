@@ -192,7 +192,8 @@ class Model:
         """An `extend_fn`: `extend(cache, tokens[rows, n], start[rows]) -> (cache, logits)`.
 
         `tokens[r, i]` is generated token number `start[r] + i` of row `r`. The logits are
-        `[rows, n, V]`, and NaN for a token that the cache has no room for.
+        `[rows, n, V]`, and NaN for a token that the cache has no room for. So add the number
+        of drafts to `prefill`'s room.
         """
         return jax.tree_util.Partial(Model._extend, self)
 

@@ -196,6 +196,15 @@ OPERATIONS = {
         {"axes": jd.KVCache(2, 0)},
         axis=2,
     ),
+    "shared_attention": one_axis(
+        jd.shared_attention,
+        {"query": floats(2, 4, 3, beams=K), "start": ints(high=3, beams=K)}
+        | {"prompt_mask": ints(5, high=2, dtype=bool)}
+        | dict.fromkeys(["prompt_keys", "prompt_values"], floats(2, 5, 3))
+        | dict.fromkeys(["keys", "values"], floats(2, 4, 3, beams=K)),
+        plain=plain.shared_attention,
+        kernel=False,  # not in float32
+    ),
     "attention_mask": Operation(runtime.attention_mask, {"tokens": ints(37), "pad_id": ints()}),
     "token_mask": Operation(
         runtime.token_mask, {"lengths": ints()}, {"max_input_length": 5, "max_length": 7}

@@ -105,3 +105,17 @@ def scatter_beams(result, x, fill, num_beams):
 
 def broadcast_first_beam(result, x, num_beams):
     return jnp.repeat(x[::num_beams], num_beams, 0)
+
+
+def shared_attention(result, query, prompt_keys, prompt_values, keys, values, start, prompt_mask):
+    beams, group = len(query) // len(prompt_keys), query.shape[2] // keys.shape[1]
+    k, v = (
+        jnp.concatenate([prompt.repeat(beams, 0), own], 2).repeat(group, 1)
+        for prompt, own in ((prompt_keys, keys), (prompt_values, values))
+    )
+    last = start[:, None, None] + jnp.arange(query.shape[1])[None, :, None]
+    real = prompt_mask.repeat(beams, 0)[:, None].repeat(query.shape[1], 1)
+    seen = jnp.concatenate([real, jnp.arange(keys.shape[2])[None, None] <= last], 2)
+    scores = jnp.einsum("rnhd,rhsd->rhns", query, k, precision="highest") / query.shape[3] ** 0.5
+    weights = jax.nn.softmax(scores, where=seen[:, None])
+    return jnp.einsum("rhns,rhsd->rnhd", weights, v, precision="highest")

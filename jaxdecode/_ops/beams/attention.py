@@ -140,6 +140,18 @@ def shared_attention(
         prompt_mask: `[B, L]`, False on padding.
         implementation: "cuda", "xla", or None to choose by platform. The kernel takes bfloat16 or
             float16 with D of 64 or 128. Anything else runs in pure JAX.
+
+    Returns:
+        The weighted sums of values, in the shape and dtype of `query`. A token that attends to
+        nothing gives zeros. Padding and unwritten slots must hold finite values.
+
+    Example:
+        Two beams share a prompt of one token. Equal keys make each result a plain mean.
+
+        >>> prompt, own = jnp.full((1, 1, 1, 1), 2.0), jnp.array([4.0, 8.0]).reshape(2, 1, 1, 1)
+        >>> out = jd.shared_attention(own, 0 * prompt, prompt, 0 * own, own, start=0)
+        >>> out.ravel().tolist()
+        [3.0, 5.0]
     """
     check_implementation(implementation)
     given = {"prompt_keys": prompt_keys, "prompt_values": prompt_values}
