@@ -1,10 +1,12 @@
 """Loads the CUDA extension, and turns each kernel into a JAX primitive."""
 
+from jaxdecode._ffi.callback import Callback
 from jaxdecode._ffi.composite import Composite
 from jaxdecode._ffi.extension import default_implementation, export_checks
 from jaxdecode._ffi.kernel import Implementation, Kernel, check_implementation
 
 __all__ = [
+    "Callback",
     "Composite",
     "Implementation",
     "Kernel",

@@ -1,6 +1,5 @@
 """Text that a context-free grammar accepts, through a host callback."""
 
-import functools
 from collections.abc import Mapping, Sequence
 from typing import Self, TypeAlias
 
@@ -11,7 +10,8 @@ from jax import Array, lax
 
 from jaxdecode._core.checks import pad_to
 from jaxdecode._core.pytree import pytree, replaced, static
-from jaxdecode._core.types import AnyArray, IdSets, PyTree
+from jaxdecode._core.types import AnyArray, IdSets
+from jaxdecode._ffi import Callback
 from jaxdecode.constraints._arguments import TokenizerLike, blaming, per_entry, read_vocabulary
 from jaxdecode.constraints._bits import is_among
 from jaxdecode.constraints._entries import put_entries
@@ -115,9 +115,8 @@ class Grammar(Builtin):
     def _bitmask(self, state: State, eos_id: Array | None = None) -> Array:
         # Each operand and result of a callback is a transfer of its own, so there is one of each.
         rows = state.rows if eos_id is None else jnp.concatenate([state.rows, eos_id], 1)
-        fill = functools.partial(_masks, self._matchers, state.rows.shape[1])
-        shape = jax.ShapeDtypeStruct((len(rows), self._matchers.words), jnp.int32)
-        masks = jax.pure_callback(fill, shape, rows, vmap_method="expand_dims")
+        columns = state.rows.shape[1]
+        (masks,) = _MASKS({"rows": rows}, 1, None, matchers=self._matchers, columns=columns)
         masks = pad_to(masks[:, : state.words], (len(rows), state.words), 0)
         return jnp.where(self._is_free(state)[:, None], -1, masks)
 
@@ -145,29 +144,26 @@ class Grammar(Builtin):
         )
 
     def _may_stop(self, state: State) -> Array:
-        shape = jax.ShapeDtypeStruct((len(state.rows),), bool)
-        ask = functools.partial(_are_whole, self._matchers)
-        return jax.pure_callback(ask, shape, state.rows, vmap_method="expand_dims")
+        return _ARE_WHOLE({"rows": state.rows}, 1, None, matchers=self._matchers)[0]
 
 
 def _histories(rows: np.ndarray) -> list[bytes | None]:
     """A row that was advanced past `max_new_tokens` has lost tokens, and so has failed."""
-    ends = (_TOKENS + rows[:, _LENGTH]).tolist()
+    data, size = rows.tobytes(), 4 * rows.shape[1]
+    ends = (4 * (_TOKENS + rows[:, _LENGTH])).tolist()
     return [
-        row[_KEY:end].tobytes() if end <= len(row) else None
-        for row, end in zip(rows, ends, strict=True)
+        data[start + 4 * _KEY : start + end] if end <= size else None
+        for start, end in zip(range(0, len(data), size), ends, strict=True)
     ]
 
 
-def _are_whole(matchers: Matchers, operand: PyTree) -> np.ndarray:
-    rows = np.asarray(operand)
+def _are_whole(rows: np.ndarray, matchers: Matchers) -> list[np.ndarray]:
     answers = matchers.answers(_histories(rows.reshape(-1, rows.shape[-1])))
-    return np.array([answer.whole for answer in answers], bool).reshape(rows.shape[:-1])
+    return [np.array([answer.whole for answer in answers], bool).reshape(rows.shape[:-1])]
 
 
-def _masks(matchers: Matchers, columns: int, operand: PyTree) -> np.ndarray:
+def _masks(rows: np.ndarray, matchers: Matchers, columns: int) -> list[np.ndarray]:
     """For states of `columns`, each followed by the strategy's EOS ids. See `guarded_bitmask`."""
-    rows = np.asarray(operand)
     flat = rows.reshape(-1, rows.shape[-1])
     histories = _histories(flat[:, :columns])
     answers = matchers.answers(histories)
@@ -185,4 +181,14 @@ def _masks(matchers: Matchers, columns: int, operand: PyTree) -> np.ndarray:
         for (row, token, _), answer in zip(doubts, later, strict=True):
             if not answer.whole:
                 masks[row, token >> 5] &= ~(np.int32(1) << (token & 31))
-    return masks.reshape(*rows.shape[:-1], matchers.words)
+    return [masks.reshape(*rows.shape[:-1], matchers.words)]
+
+
+_MASKS = Callback(
+    "grammar_masks",
+    results=lambda matchers, **_: [jax.ShapeDtypeStruct((matchers.words,), np.int32)],
+    twin=_masks,
+)
+_ARE_WHOLE = Callback(
+    "grammar_is_whole", results=lambda **_: [jax.ShapeDtypeStruct((), bool)], twin=_are_whole
+)

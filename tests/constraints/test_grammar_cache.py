@@ -2,6 +2,7 @@
 
 import collections
 import concurrent.futures
+import os
 
 import jax
 import numpy as np
@@ -30,17 +31,18 @@ GRAMMARS = {
 @pytest.fixture
 def work(monkeypatch):
     """Counts the tokens fed to matchers, and the matchers made."""
-    counts, feed, make = collections.Counter(), Cursor._feed, Cursor.__init__
+    counts, make = collections.Counter(), Cursor.__init__
 
-    def counted_feed(self, tokens, start):
-        counts["tokens"] += len(tokens) - start
-        return feed(self, tokens, start)
+    def counted_set(self, name, value):
+        if name == "text" and (before := vars(self).get(name)) is not None:
+            counts["tokens"] += len(value) // 4 - len(os.path.commonprefix([before, value])) // 4
+        vars(self)[name] = value
 
     def counted_make(self, *args):
         counts["cursors"] += 1
         make(self, *args)
 
-    monkeypatch.setattr(Cursor, "_feed", counted_feed)
+    monkeypatch.setattr(Cursor, "__setattr__", counted_set)
     monkeypatch.setattr(Cursor, "__init__", counted_make)
     # The tests fire the timer themselves.
     monkeypatch.setattr(host, "IDLE_SECONDS", 3600)
@@ -81,6 +83,19 @@ def test_any_order_of_histories_gives_the_masks_of_a_replay(name):
         assert replay.answers([history])[0][:2] == answer[:2]
         alive += any(answer.mask)
     assert alive > 100
+
+
+def test_a_rejected_draft_leaves_no_mask_behind():
+    """Both texts have as many lexemes, and stop at the same place in the last."""
+    matchers, root = start('start: "1" ("(" WORD ")" | "[" WORD "]")\nWORD: /[ab]+/')
+    one, a, *brackets = (3 + PIECES.index(piece) for piece in "1a()[]")
+
+    def after(*tokens):
+        return matchers.answers([root + np.array(tokens, np.int32).tobytes()])[0]
+
+    for opening, closing in (brackets[:2], brackets[2:]):
+        answer = after(one) and after(one, opening, a)
+        assert [token for token in brackets if answer.allows(token)] == [closing]
 
 
 @pytest.mark.parametrize("drafts", [0, 5])

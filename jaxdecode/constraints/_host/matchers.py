@@ -8,6 +8,7 @@ Where histories fork, the cursor is copied. One with no known ancestor is replay
 
 import collections
 import functools
+import struct
 import threading
 from collections.abc import Callable
 from typing import NamedTuple
@@ -27,6 +28,8 @@ _KEPT_PER_ROW, _LEAST_KEPT, _MOST_ADDED = 4, 64, 16384
 _KEPT_PARSERS = 256
 # How far back to look for an ancestor, in a loop that takes several tokens between two masks.
 _ANCESTORS = 64
+
+_as_token = struct.Struct("i").unpack
 
 FREE = bytes(KEY_BYTES)  # The key of an entry with no grammar.
 
@@ -106,21 +109,38 @@ class Matchers:
 
     def _fill(self, wave: list[bytes]) -> None:
         """Answers histories of which none is another's parent."""
-        taken: set[Cursor] = set()
+        cache, eos = self._cache, self.vocabulary.eos
+        steps: dict[Cursor, tuple[bytes, int]] = {}
+        others = []
+        for history in wave:
+            # Nearly always, the parent's cursor is still there and has one plain token to take.
+            known, token = cache.get(history[:-4], self._dead), _as_token(history[-4:])[0]
+            cursor = known.cursor
+            waits = cursor and cursor.text == history[KEY_BYTES:-4] and cursor not in steps
+            if cursor and waits and token not in eos and known.allows(token):
+                steps[cursor] = history, token
+            else:
+                others.append(history)
         # All forks are made before any cursor moves.
-        starts = [(history, self._start(history, taken)) for history in wave]
-        running = []
+        taken = set(steps)
+        starts = [(history, self._start(history, taken)) for history in others]
+
+        running = {}
+        for cursor, (history, token) in steps.items():
+            if cursor.matcher.consume_token(token):
+                cursor.text, running[history] = history[KEY_BYTES:], cursor
+            else:
+                starts.append((history, Cursor(cursor.parser)))
         for history, start in starts:
             if isinstance(start, Answer):
-                self._cache[history] = start
+                cache[history] = start
             elif (ended := start.move(history[KEY_BYTES:])) is None:
-                running.append((history, start))
+                running[history] = start
             else:
-                eos = self.spelling.eos_mask.tobytes()
-                self._cache[history] = Answer(eos, True) if ended else self._dead
+                eos_mask = self.spelling.eos_mask.tobytes()
+                cache[history] = Answer(eos_mask, True) if ended else self._dead
         if running:
-            found = self._compute([cursor for _, cursor in running])
-            self._cache.update(zip((history for history, _ in running), found, strict=True))
+            cache.update(zip(running, self._compute(list(running.values())), strict=True))
 
     def _start(self, history: bytes, taken: set[Cursor]) -> Answer | Cursor:
         """The answer if it needs no cursor, or else a cursor that this history alone may move."""
@@ -138,7 +158,7 @@ class Matchers:
         else:
             self._added = min(self._added + _KEPT_PER_ROW, _MOST_ADDED)
             return Cursor(self.parser(key))
-        if not known.allows(memoryview(history)[end : end + 4].cast("i")[0]):
+        if not known.allows(_as_token(history[end : end + 4])[0]):
             return self._dead
         if end == KEY_BYTES:
             return Cursor(self.parser(key))
@@ -191,6 +211,8 @@ def _parallel_fill() -> Callable[[list[tuple[object, int]], np.ndarray], None]:
 
 def _waves(histories: set[bytes]) -> list[list[bytes]]:
     """Groups histories so that each comes after its parent."""
+    if histories.isdisjoint([history[:-4] for history in histories]):
+        return [list(histories)]
     depths: dict[bytes, int] = {}
     waves = collections.defaultdict(list)
     for history in sorted(histories, key=len):

@@ -146,6 +146,10 @@ class Cursor:
             kept = int(np.append(ours != theirs, True).argmax())
             if not (kept and self.parser.rewinds and self.matcher.rollback(start - kept)):
                 self.matcher, kept = self.parser.fresh.deep_copy(), 0
+            else:
+                # llguidance keeps its last mask through a rollback, and would give it again for any
+                # text of as many lexemes that ends alike. This replaces it with one that holds.
+                self.matcher.compute_bitmask()
             start = kept
         outcome, start = self._feed(tokens, start)
         self.text = text[: 4 * start]
