@@ -31,7 +31,7 @@ class _Masks(NamedTuple):
     @staticmethod
     def of(rows: Lanes, plan: Array) -> "_Masks":
         origin = rows.origin
-        known = rows.vocabulary.run(jnp.zeros_like(origin.state), Words.END)
+        known = rows.vocabulary.head(Words.END)
         room = jnp.minimum(plan[Plan.LOWEST_CAP :] - origin.counted[None], plan[None, Plan.REACH])
         at_most = known[None, Words.AT_MOST] + jnp.minimum(room, known[None, Words.LONGEST])
         slack = origin.allowance - origin.beyond
@@ -50,7 +50,7 @@ class _Masks(NamedTuple):
     def _read(self, view: View, address: Array, words: int) -> Array:
         word = np.arange(words, dtype=np.int32)[None]
         there = (address > 0)[:, None] & (word < self.size[:, None])
-        return jnp.where(there, lookup(view.flat, (view.offset + address)[:, None] + word), 0)
+        return jnp.where(there, view.span(address, words), 0)
 
     def sure_tokens(self, rows: Lanes, words: int) -> Array:
         """EOS is among them."""
@@ -75,6 +75,8 @@ class _Masks(NamedTuple):
 
 def _locate(ends: Array, place: Array) -> tuple[Array, Array]:
     """For runs laid end to end, the run that holds each place, and the place within it."""
+    if len(ends) == 1:
+        return jnp.zeros_like(place), place
     method = "compare_all" if len(ends) <= 64 else "scan"
     run = jnp.searchsorted(ends, place, side="right", method=method).astype(jnp.int32)
     return run, place - jnp.where(run > 0, lookup(ends, run - 1), 0)
@@ -113,31 +115,27 @@ def mask_twin(
         bit = (lax.population_count(below) <= rank[:, None]).sum(1, dtype=jnp.int32)
         return word // words, word % words * 32 + bit
 
-    def step(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        done, masks, cuts = carry
+    def step(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        done, found = carry
         place = done + lanes
         row, index = _locate(ends, place)
         listed = place < ends[-1]
         doubted = (done + len(lanes) > ends[-1]) & (doubt_ends[-1] > 0)
         other_row, token = lax.cond(doubted, in_doubt, lambda x: (x, x), place - ends[-1])
-        row, stop = jnp.where(listed, row, other_row), listed & (index < extra)
-        own = rows.take(row)
+        row = jnp.where(listed, row, other_row) if count > 1 else row
+        own, stop = rows.take(row), listed & (index < extra)
         from_list = own.table.at(lookup(plan[Plan.LIST], row) + index - extra)
         token = jnp.where(stop, lookup(stops, row, index), jnp.where(listed, from_list, token))
         token = jnp.where(place < ends[-1] + doubt_ends[-1], token, -1)
 
         after, _, whole = walk_tokens(own, token)
-        bits = jnp.where((after.state > ENDED) & ~stop, 1 << (token & 31), 0)
-        masks = masks.at[row, token >> 5].add(bits, mode="drop", wrap_negative_indices=False)
-        at = row, jnp.where(stop & whole, index, extra)
-        return (
-            done + len(lanes),
-            masks,
-            cuts.at[at].set(-1, mode="drop", wrap_negative_indices=False),
-        )
+        bits = jnp.where(stop, whole, jnp.where(after.state > ENDED, 1 << (token & 31), 0))
+        at = row, jnp.where(stop, index, extra + (token >> 5))
+        return done + len(lanes), found.at[at].add(bits, mode="drop", wrap_negative_indices=False)
 
-    # `cuts` holds the stops that would cut the text short.
-    begun = jnp.int32(0), sure, jnp.where(rows.origin.accepts[:, None], -1, stops)
-    _, masks, cuts = lax.while_loop(lambda c: c[0] < ends[-1] + doubt_ends[-1], step, begun)
-    masks = jnp.where(free[:, None], -1, masks & ~any_of(cuts, words))
+    # Ahead of each mask is a flag for each stop: whether the text is whole with it.
+    begun = jnp.int32(0), jnp.pad(sure, ((0, 0), (extra, 0)))
+    _, found = lax.while_loop(lambda c: c[0] < ends[-1] + doubt_ends[-1], step, begun)
+    cuts = jnp.where((rows.origin.accepts[:, None] | found[:, :extra]) == 1, -1, stops)
+    masks = jnp.where(free[:, None], -1, found[:, extra:] & ~any_of(cuts, words))
     return [masks.reshape(*state.shape[:-1], words)]

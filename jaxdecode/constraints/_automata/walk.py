@@ -28,6 +28,23 @@ from jaxdecode.constraints._compile.tables.layout import (
 )
 from jaxdecode.constraints._protocol import lookup
 
+_NO_EDGE = DEAD + Record.CAP  # It holds `UNLIMITED`, whose action bits are 0.
+_LARGE_TABLE, _FEW_READS = 2**16, 2**13
+
+
+def _gather(flat: Array, address: Array) -> Array:
+    """`flat[address]`, on the calling thread if the reads are few.
+
+    On a CPU, XLA prices a gather by the size of its table, and so shares even two reads among
+    threads. Waking those takes several times as long as a whole walk. It never shares out a kernel
+    that updates an array in place, so the words are written into one.
+    """
+    words = lookup(flat, address)
+    if len(flat) < _LARGE_TABLE or not 1 < words.size <= _FEW_READS:
+        return words
+    room = np.arange(words.size + 1, dtype=np.int32) ^ 1  # XLA would see through a plainer one.
+    return lax.dynamic_update_slice(room, words.ravel(), (0,))[:-1].reshape(words.shape)
+
 
 class View(NamedTuple):
     """Each lane's own part of an operand. No address reads outside it."""
@@ -38,12 +55,28 @@ class View(NamedTuple):
 
     def at(self, address: Array) -> Array:
         """For addresses `[..., lanes]`."""
-        offset = self.offset.reshape(*[1] * (address.ndim - 1), -1)
-        return lookup(self.flat, offset + address.clip(0, self.size - 1))
+        if self.size < len(self.flat):
+            offset = self.offset.reshape(*[1] * (address.ndim - 1), -1)
+            address = offset + address.clip(0, self.size - 1)
+        return _gather(self.flat, address)
 
     def run(self, address: Array, count: int) -> Array:
         """`[count, lanes]`: the words from `address [lanes]` on."""
         return self.at(address[None] + np.arange(count, dtype=np.int32)[:, None])
+
+    def span(self, address: Array, count: int) -> Array:
+        """`[lanes, count]`: as `run`, for many words."""
+        flat, start = self.flat, self.offset + address
+        if len(start) == 1 and count < len(flat):  # As in `_gather`, but a slice is priced fairly.
+            first = start[0].clip(0, len(flat) - count)
+            flat, start = lax.dynamic_slice(flat, (first,), (count,)), start - first
+        return lookup(flat, start[:, None] + np.arange(count, dtype=np.int32)[None])
+
+    def head(self, count: int) -> Array:
+        """`[count, lanes]`: the first words."""
+        if self.size < len(self.flat):
+            return self.run(jnp.zeros_like(self.offset), count)
+        return jnp.broadcast_to(self.flat[:count, None], (count, len(self.offset)))
 
 
 class Origin(NamedTuple):
@@ -75,7 +108,8 @@ def _distance(record: Array, room: Array) -> Array:
 
 class Lanes(NamedTuple):
     operands: tuple[tuple[Array, int], ...]  # The states, tables and vocabularies, as in a `View`.
-    facts: Array  # Their offsets, then the `Origin`. XLA runs one array faster than many.
+    # Their offsets, then the `Origin`, in a few stacks. XLA makes one kernel of a stack of eight.
+    facts: tuple[Array, ...]
 
     @staticmethod
     def of(state: Array, tables: Array, entries: Array, vocabulary: Array) -> "Lanes":
@@ -90,8 +124,8 @@ class Lanes(NamedTuple):
         count, size = tables.shape[-2:]
         which = view(entries).at(row[Row.ENTRY]).clip(0, count - 1) if count > 1 else 0
         table = View(tables.ravel(), size, view(tables, 2).offset + size * which)
-        words, zero = view(vocabulary), jnp.zeros_like(row[0])
-        head, known = table.run(zero, Table.END), words.run(zero, Words.END)
+        words = view(vocabulary)
+        head, known = table.head(Table.SIZE), words.head(Words.EOS_MASK)
         # A table that was made for another vocabulary allows nothing.
         at = jnp.where(head[Table.DIGEST] == known[Words.DIGEST], row[Row.STATE], DEAD)
         record = table.run(at, Record.END)
@@ -114,27 +148,30 @@ class Lanes(NamedTuple):
             beyond=row[Row.BEYOND],
         )
         views = view(state), table, words
-        facts = jnp.stack([*(own.offset for own in views), *origin])
+        offsets = [own.offset for own in views]
+        facts = tuple(map(jnp.stack, (offsets, origin[:8], origin[8:])))
         return Lanes(tuple(own[:2] for own in views), facts)
 
     def take(self, lanes: Array) -> "Lanes":
-        return self._replace(facts=self.facts.take(lanes, 1, mode="clip"))
+        if self.facts[0].shape[1] == 1:
+            return self
+        return self._replace(facts=tuple(x.take(lanes, 1, mode="clip") for x in self.facts))
 
     @property
     def row(self) -> View:
-        return View(*self.operands[0], self.facts[0])
+        return View(*self.operands[0], self.facts[0][0])
 
     @property
     def table(self) -> View:
-        return View(*self.operands[1], self.facts[1])
+        return View(*self.operands[1], self.facts[0][1])
 
     @property
     def vocabulary(self) -> View:
-        return View(*self.operands[2], self.facts[2])
+        return View(*self.operands[2], self.facts[0][2])
 
     @property
     def origin(self) -> Origin:
-        return Origin(*self.facts[len(self.operands) :])
+        return Origin(*self.facts[1], *self.facts[2])
 
 
 class Walk(NamedTuple):
@@ -147,27 +184,29 @@ class Walk(NamedTuple):
     depth: Array
     beyond: Array
     held: Array  # How many of the top frames the token pushed itself.
+    place: Array  # Of its next byte in the vocabulary.
 
 
-def _take_byte(
-    lanes: Lanes, walk: Walk, frames: Array, byte: Array, going: Array
-) -> tuple[Walk, Array]:
+def _take_byte(lanes: Lanes, walk: Walk, frames: Array, going: Array) -> tuple[Walk, Array]:
     """`frames [2 * TOKEN_FRAMES, lanes]` are the held ones, the lowest first."""
     table, origin = lanes.table, lanes.origin
+    byte = lanes.vocabulary.at(walk.place >> 2) >> 8 * (walk.place & 3) & 255
     head, cap = table.run(walk.state, 2)
     low, high = head & 255, head >> 8 & 255
-    edge = table.at(walk.state + Record.END + byte - low)
-    edge = jnp.where(going & (low <= byte) & (byte <= high), edge, 0)
+    # Checking the address, and not the edge, keeps XLA from repeating this in every kernel below.
+    there = going & (low <= byte) & (byte <= high) & (walk.counted <= cap)
+    edge = table.at(jnp.where(there, walk.state + Record.END + byte - low, _NO_EDGE))
     action, target = edge & (1 << ACTION_BITS) - 1, edge >> ACTION_BITS
     count = walk.counted + (action == Action.COUNT)
-    spaces = jnp.where(action == Action.SPACE, walk.spaces + 1, jnp.where(going, 0, walk.spaces))
-    good = (edge != 0) & (spaces <= origin.max_spaces) & (walk.counted <= cap)
-    after = walk._replace(state=target, counted=count, spaces=spaces)
+    spaces = jnp.where(action == Action.SPACE, walk.spaces + 1, walk.spaces * (action == 0))
+    good = (action != 0) & (spaces <= origin.max_spaces)
+    after = walk._replace(state=target, counted=count, spaces=spaces, place=walk.place + 1)
     if capacity := (lanes.row.size - Row.END) // 2:
         calls, returns = action == Action.CALL, action == Action.RETURN
         pair, slot = (np.arange(n, dtype=np.int32)[:, None] for n in (2, 2 * TOKEN_FRAMES))
         own = jnp.take_along_axis(frames, 2 * walk.held[None] - 2 + pair, 0, mode="clip")
-        top = jnp.where(walk.held[None] > 0, own, lanes.row.run(Row.END + 2 * walk.height - 2, 2))
+        below = lanes.row.at(Row.END + 2 * walk.height[None] - 2 + pair)
+        top = jnp.where(walk.held[None] > 0, own, below)
         # The site's own words, with the state that it leads to in place of its head.
         fields = np.arange(Record.PLAN, dtype=np.int32)[:, None]
         wanted = jnp.where(returns[None] & (fields == 0), Record.END + target[None], fields)
@@ -175,14 +214,13 @@ def _take_byte(
         rise = calls.astype(jnp.int32) - returns
         depth = walk.depth + rise * site[Record.CAP]
         tail = _distance(site, origin.max_depth - jnp.minimum(depth, walk.depth))
-        after = Walk(
-            jnp.where(rise == 0, target, site[Record.HEAD]),
-            jnp.where(calls, 0, jnp.where(returns, top[1], count)),
-            spaces,
-            walk.height + rise,
-            depth,
-            walk.beyond + rise * tail,
-            jnp.maximum(walk.held + rise, 0),
+        after = after._replace(
+            state=jnp.where(rise == 0, target, site[Record.HEAD]),
+            counted=jnp.where(calls, 0, jnp.where(returns, top[1], count)),
+            height=walk.height + rise,
+            depth=depth,
+            beyond=walk.beyond + rise * tail,
+            held=jnp.maximum(walk.held + rise, 0),
         )
         pushed = calls[None] & (slot // 2 == walk.held[None])
         frames = jnp.where(pushed, jnp.where(slot % 2 == 0, target[None], count[None]), frames)
@@ -198,22 +236,21 @@ def walk_tokens(lanes: Lanes, tokens: Array) -> tuple[Walk, Array, Array]:
     The state is `DEAD` if the token is not allowed.
     """
     origin = lanes.origin
-    span = lanes.vocabulary.run(origin.spans + 2 * tokens, 2)
-    length = jnp.where((tokens >= 0) & (tokens < origin.vocabulary_size), span[1], NO_TEXT)
-    start = jnp.where(length < 0, DEAD, origin.state)
+    first, length = lanes.vocabulary.run(origin.spans + 2 * tokens, 2)
+    length = jnp.where((tokens >= 0) & (tokens < origin.vocabulary_size), length, NO_TEXT)
+    start, end = jnp.where(length < 0, DEAD, origin.state), first + length
 
-    def going(i: Array, registers: Array) -> Array:
-        return (i < length) & (registers[0] != DEAD)
+    def going(walk: Walk) -> Array:
+        return (walk.place < end) & (walk.state != DEAD)
 
-    def step(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        i, registers, frames = carry
-        byte = lanes.vocabulary.at((span[0] + i) >> 2) >> 8 * ((span[0] + i) & 3) & 255
-        walk, frames = _take_byte(lanes, Walk(*registers), frames, byte, going(i, registers))
-        return i + 1, jnp.stack(walk), frames
+    def step(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        walk = Walk(*carry[0])
+        walk, frames = _take_byte(lanes, walk, carry[1], going(walk))
+        return jnp.stack(walk), frames
 
-    registers = jnp.stack(Walk(start, *origin[-5:], jnp.zeros_like(start)))
-    begun = jnp.int32(0), registers, jnp.zeros((2 * TOKEN_FRAMES, len(tokens)), jnp.int32)
-    _, registers, frames = lax.while_loop(lambda carry: going(*carry[:2]).any(), step, begun)
+    registers = jnp.stack(jnp.broadcast_arrays(start, *origin[-5:], np.int32(0), first))
+    begun = registers, jnp.zeros((2 * TOKEN_FRAMES, len(tokens)), jnp.int32)
+    registers, frames = lax.while_loop(lambda carry: going(Walk(*carry[0])).any(), step, begun)
     walk = Walk(*registers)
     record = lanes.table.run(walk.state, Record.PLAN)
     good = _distance(record, origin.max_depth - walk.depth) <= origin.allowance - walk.beyond
