@@ -169,6 +169,7 @@ def _masks(rows: np.ndarray, matchers: Matchers, columns: int) -> list[np.ndarra
     answers = matchers.answers(histories)
     masks = np.frombuffer(bytearray().join([answer.mask for answer in answers]), np.int32)
     masks = masks.reshape(len(flat), matchers.words)
+    masks[:, -1] &= matchers.spelling.real_mask[-1]
 
     doubts = [
         (row, token, history + np.int32(token).tobytes())

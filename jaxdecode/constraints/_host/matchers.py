@@ -10,6 +10,7 @@ import collections
 import functools
 import struct
 import threading
+import time
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -28,6 +29,8 @@ _KEPT_PER_ROW, _LEAST_KEPT, _MOST_ADDED = 4, 64, 16384
 _KEPT_PARSERS = 256
 # How far back to look for an ancestor, in a loop that takes several tokens between two masks.
 _ANCESTORS = 64
+# A mask mostly takes microseconds, and waking threads takes up to 2 ms in a sandboxed container.
+_SECONDS_ALONE = 0.004
 
 _as_token = struct.Struct("i").unpack
 
@@ -37,7 +40,7 @@ FREE = bytes(KEY_BYTES)  # The key of an entry with no grammar.
 class Answer(NamedTuple):
     """What follows a history."""
 
-    mask: bytes
+    mask: bytes  # Its last word may have bits past the vocabulary, for llguidance's own tokens.
     whole: bool
     cursor: Cursor | None = None  # It has been here. None if no token can follow.
 
@@ -109,7 +112,7 @@ class Matchers:
 
     def _fill(self, wave: list[bytes]) -> None:
         """Answers histories of which none is another's parent."""
-        cache, eos = self._cache, self.vocabulary.eos
+        cache, eos, size = self._cache, self.vocabulary.eos, len(self.vocabulary.pieces)
         steps: dict[Cursor, tuple[bytes, int]] = {}
         others = []
         for history in wave:
@@ -117,7 +120,7 @@ class Matchers:
             known, token = cache.get(history[:-4], self._dead), _as_token(history[-4:])[0]
             cursor = known.cursor
             waits = cursor and cursor.text == history[KEY_BYTES:-4] and cursor not in steps
-            if cursor and waits and token not in eos and known.allows(token):
+            if cursor and waits and token < size and token not in eos and known.allows(token):
                 steps[cursor] = history, token
             else:
                 others.append(history)
@@ -173,20 +176,26 @@ class Matchers:
         return cursor
 
     def _compute(self, cursors: list[Cursor]) -> list[Answer]:
-        """Fills the masks on several threads."""
-        spelling = self.spelling
-        masks = np.empty((len(cursors), -(-len(spelling.tokens) // 32)), np.int32)
-        _parallel_fill()([(cursor.matcher, row) for row, cursor in enumerate(cursors)], masks)
-        masks = masks[:, : self.words]
-        masks[:, -1] &= spelling.real_mask[-1]
-        whole = [cursor.matcher.is_accepting() for cursor in cursors]
-        if any(whole):
-            masks[whole] |= spelling.eos_mask
-        return [
-            # In error if it met one of llguidance's limits, or if no token can follow.
-            self._dead if cursor.matcher.is_error() else Answer(mask.tobytes(), ends, cursor)
-            for cursor, mask, ends in zip(cursors, masks, whole, strict=True)
-        ]
+        """Fills masks on this thread, and shares out those that are left if that takes long."""
+        masks: list[bytes] = []
+        deadline = time.perf_counter() + _SECONDS_ALONE
+        for cursor in cursors:
+            if time.perf_counter() > deadline:
+                break
+            masks.append(cursor.matcher.compute_bitmask())
+        if rest := [(cursor.matcher, row) for row, cursor in enumerate(cursors[len(masks) :])]:
+            shared = np.empty((len(rest), -(-len(self.spelling.tokens) // 32)), np.int32)
+            _parallel_fill()(rest, shared)
+            masks += map(np.ndarray.tobytes, shared)
+        return list(map(self._answer, cursors, masks))
+
+    def _answer(self, cursor: Cursor, mask: bytes) -> Answer:
+        if cursor.matcher.is_error():  # It met one of llguidance's limits, or no token can follow.
+            return self._dead
+        if not cursor.matcher.is_accepting():
+            return Answer(mask[: 4 * self.words], False, cursor)
+        ending = np.frombuffer(mask, np.int32, self.words) | self.spelling.eos_mask
+        return Answer(ending.tobytes(), True, cursor)
 
     def _watch(self) -> None:
         self._timer = threading.Timer(IDLE_SECONDS, self._free_if_idle)
