@@ -11,6 +11,7 @@ from jax import Array
 
 from jaxdecode._core.options import Ids
 from jaxdecode._core.types import AnyArray, IdSets
+from jaxdecode.constraints._compile.limits import TOO_DEEP
 from jaxdecode.constraints._compile.vocabulary import Backend, Vocabulary, vocabulary_of, with_eos
 
 EOS_ID = Ids("eos_id")
@@ -92,7 +93,7 @@ def blaming(argument: str) -> Iterator[None]:
     try:
         yield
     except RecursionError:
-        raise ValueError(f"{argument}: it is nested too deeply") from None
+        raise ValueError(f"{argument}: {TOO_DEEP}") from None
     except TypeError as error:
         raise TypeError(f"{argument}: {error}") from None
     except ValueError as error:

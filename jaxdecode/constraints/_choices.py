@@ -74,6 +74,11 @@ class Choices(Builtin):
         self._levels = jnp.array(levels, jnp.int32)
         self._largest_id = max((0, *self._eos, *(largest for _, largest in built)))
 
+    def __setstate__(self, fields: dict[str, object]) -> None:
+        if "_tables" not in fields:  # In the pickles of earlier releases, each table is a field.
+            fields |= {"_tables": {n: fields.pop(f"_{n}") for n in _TABLES}, "_levels": None}
+        vars(self).update(fields)
+
     def _build(self, sequences: Sequences) -> tuple[Trie, int]:
         """The trie, and the largest id."""
         tokens, lengths = read_sequences(sequences)

@@ -2,7 +2,6 @@
 
 import collections
 import concurrent.futures
-import os
 
 import jax
 import numpy as np
@@ -35,7 +34,8 @@ def work(monkeypatch):
 
     def counted_set(self, name, value):
         if name == "text" and (before := vars(self).get(name)) is not None:
-            counts["tokens"] += len(value) // 4 - len(os.path.commonprefix([before, value])) // 4
+            ends = range(4, len(value) + 1, 4)
+            counts["tokens"] += sum(value[:end] != before[:end] for end in ends)
         vars(self)[name] = value
 
     def counted_make(self, *args):

@@ -1,5 +1,6 @@
 """The constraint that `Regex`, `JsonSchema` and `Each` all are: a table for each entry."""
 
+import pickle
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Self
 
@@ -107,6 +108,14 @@ class Automaton(Launched):
             parts *= len(budget)
         frames = max(part.frames for part in parts)
         self._hold([part.table for part in parts], budget, frames, listed or budget.ndim > 0)
+
+    def __setstate__(self, fields: dict[str, object]) -> None:
+        if "_tables" not in fields:  # Such a pickle has neither the pattern nor the tokens' bytes.
+            raise pickle.UnpicklingError(
+                "this was pickled by an earlier jaxdecode, whose tables cannot be converted: "
+                f"build the {type(self).__name__} again"
+            )
+        vars(self).update(fields)
 
     def _keep_narrowed(self, paths: list[tuple[str, ...]], listed: bool) -> None:
         """Takes the paths that were left out of each source."""

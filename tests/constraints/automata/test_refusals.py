@@ -7,10 +7,10 @@ import re
 import jax
 import numpy as np
 import pytest
-from support.automata import INT, NULL, SELF, STR, reader, record
+from support.automata import INT, NULL, SELF, STR, dumps, reader, record
 from support.constraints import fallback_tokenizer
 
-from jaxdecode.constraints import JsonSchema
+from jaxdecode.constraints import JsonSchema, Regex
 from jaxdecode.constraints._compile import limits
 
 SET = {"type": "array", "items": STR, "uniqueItems": True}
@@ -63,8 +63,8 @@ def nested(count, wrap):
         ([NULL, SET], r"schema\[1\]: cannot enforce 'uniqueItems'"),
         ({"minLength": 10**9}, "too large: a length of 1,000,000,000"),
         (doubling(lambda two: {"prefixItems": two, "minItems": 2}), "more than 1,048,576 bytes"),
-        (nested(300, lambda inner: {"items": inner}), "nested too deeply: more than 256 levels"),
-        pytest.param("[" * 100_000, "nested too deeply: more than 256 levels", id="deep text"),
+        (nested(600, lambda inner: {"items": inner}), "nested too deeply: more than 512 levels"),
+        pytest.param("[" * 100_000, "nested too deeply: more than 512 levels", id="deep text"),
         (nested(40, lambda inner: {"anyOf": [inner, inner]}), "more than 500,000 values"),
         pytest.param(doubling(lambda two: {"anyOf": two}), "more than 20,000 alt", id="choices"),
         pytest.param({"minItems": 10**9}, "too large", marks=pytest.mark.slow),
@@ -127,6 +127,36 @@ def test_it_can_be_pickled():
     copy = pickle.loads(pickle.dumps(constraint))
     assert copy.narrowed == ["#/items"]
     assert jax.tree.all(jax.tree.map(np.array_equal, copy, constraint))
+
+
+def test_a_pickle_of_the_first_layout_is_refused_when_it_is_loaded():
+    old = object.__new__(Regex)
+    vars(old).update(_starts=np.int32(2), _successors=np.zeros(4, np.uint16), _largest_id=9)
+    with pytest.raises(pickle.UnpicklingError, match="build the Regex again"):
+        pickle.loads(pickle.dumps(old))
+
+
+def test_deep_schemas_and_patterns_compile():
+    depth = 240
+    value = functools.reduce(lambda inner, _: {"a": inner}, range(depth), {})
+    assert reader(nested(depth, lambda inner: record(a=inner)))(dumps(value))
+    assert reader("(a" * 400 + ")" * 400, kind=Regex)("a" * 400)
+    assert reader("(?:a" * 125 + ")?" * 125, kind=Regex)("a" * 70)
+    assert reader("(a|" * 250 + "b" + ")" * 250, kind=Regex)("b")
+    assert reader({"pattern": "(?t)^a$"})('"a"')
+
+
+def test_options_that_the_draft_cannot_tell_apart():
+    draft = {"$schema": "http://json-schema.org/draft-04/schema#"}
+    modes = {"oneOf": [{"const": "a"}, {"const": "b"}]}
+    with pytest.warns(UserWarning, match=r"leaves out #/properties/mode.*Remove '\$schema'") as got:
+        allows = reader(draft | record([], mode=modes, n=INT))
+    assert "jaxdecode/constraints" not in got[0].filename
+    assert [allows('{"n": 1}'), allows('{"mode": "a"}')] == [True, False]
+    with pytest.raises(ValueError, match=r"Remove '\$schema'"):
+        reader(draft | modes)
+    with pytest.raises(ValueError, match="strict=False would leave out"):
+        reader(draft | record([], tags=SET))
 
 
 def test_a_schema_of_the_wrong_type():

@@ -6,12 +6,7 @@ import re
 import unicodedata
 from collections.abc import Callable
 
-from jaxdecode.constraints._compile.limits import (
-    MAX_GROUP_NESTING,
-    MAX_PATTERN_STATES,
-    Effort,
-    TooLarge,
-)
+from jaxdecode.constraints._compile.limits import MAX_PATTERN_STATES, Effort, TooLarge
 from jaxdecode.constraints._compile.patterns import characters
 from jaxdecode.constraints._compile.patterns.characters import Ranges, complement, intersect, union
 
@@ -92,26 +87,37 @@ class _Parser:
     def fail(self, problem: str) -> ValueError:
         return ValueError(f"{problem} at position {self.at}, at {self.pattern[self.at :][:20]!r}")
 
-    def options(self, depth: int) -> Tree:
-        if depth > MAX_GROUP_NESTING:
-            raise ValueError(f"it is nested too deeply: more than {MAX_GROUP_NESTING} groups")
+    def options(self) -> Tree:
+        """A group takes two calls, as in Python's own parser, so that they nest as deep."""
         options: list[list[Tree]] = [[]]
         while True:
             self.effort.spend(10)
             if self.take(_VERBOSE_GAP if self.flags & re.X else _COMMENT):
                 continue
             if self.at == len(self.pattern) or self.pattern[self.at] == ")":
-                return Either([Chain(parts) for parts in options])
+                return Either([Chain(self.ungrouped(parts)) for parts in options])
             if self.take(r"\|"):
                 options.append([])
             elif counts := self.counts():
                 if not options[-1] or isinstance(options[-1][-1], Repeat):
                     raise self.fail("nothing to repeat")
                 options[-1].append(Repeat(options[-1].pop(), *counts))
-            elif found := self.take(r"\(\?([aimsux]+)\)"):
-                self.set_flags(found[1], "")
+            elif found := self.take(r"\(\?([aimstux]+)\)"):
+                self.set_flags(found[1].replace("t", ""), "")  # Old Pythons take it, to no effect.
             else:
-                options[-1].append(self.atom(depth))
+                options[-1].append(self.atom())
+
+    def ungrouped(self, parts: list[Tree]) -> list[Tree]:
+        """Opens the groups that have neither options nor a count."""
+        opened: list[Tree] = []
+        for part in parts:
+            match part:
+                case Either([Chain(inner)]):
+                    opened += inner
+                case _:
+                    opened.append(part)
+        self.effort.spend(len(opened) // 16)
+        return opened
 
     def counts(self) -> tuple[int, int | None] | None:
         # To ECMA-262, {,3} is plain text.
@@ -136,14 +142,14 @@ class _Parser:
         self.flags &= ~sum({_FLAGS[name] for name in off + "a" * ("u" in on)})
         self.flags |= sum({_FLAGS[name] for name in on})
 
-    def atom(self, depth: int) -> Tree:
+    def atom(self) -> Tree:
         if found := _ANY_UNSUPPORTED.match(self.pattern, self.at):
             what = list(_UNSUPPORTED.values())[(found.lastindex or 1) - 1]
             raise ValueError(f"{what} is not supported")
         if found := self.take(r"\((?:\?P?<[^>]+>|\?([aimsux]*)(?:-([imsx]+))?:|(?!\?))"):
             outer = self.flags
             self.set_flags(found[1] or "", found[2] or "")
-            inner = self.options(depth + 1)
+            inner = self.options()
             if not self.take(r"\)"):
                 raise self.fail("missing )")
             self.flags = outer
@@ -262,17 +268,6 @@ class _Parser:
         raise self.fail("bad escape" if self.at < len(self.pattern) else "missing ]")
 
 
-def _ungrouped(chain: Chain) -> list[Tree]:
-    parts: list[Tree] = []
-    for part in chain.parts:
-        match part:
-            case Either([Chain() as inner]):
-                parts += _ungrouped(inner)
-            case _:
-                parts.append(part)
-    return parts
-
-
 def _check_anchors(tree: Tree, first: bool, last: bool) -> None:
     """Away from the edges, Python's anchors depend on line ends."""
     match tree:
@@ -283,8 +278,7 @@ def _check_anchors(tree: Tree, first: bool, last: bool) -> None:
                 _check_anchors(option, first, last)
         case Repeat(part):
             _check_anchors(part, False, False)
-        case Chain():
-            parts = _ungrouped(tree)
+        case Chain(parts):
             begin = next((i for i, x in enumerate(parts) if x is not Anchor.START), len(parts))
             end = max((i for i, x in enumerate(parts) if x is not Anchor.END), default=-1)
             for i, part in enumerate(parts):
@@ -311,7 +305,7 @@ def parse(pattern: str, dialect: Dialect, effort: Effort, flags: int = 0) -> Tre
     if dialect is Dialect.PYTHON:
         _check_syntax(pattern, flags)
     parser = _Parser(pattern, dialect, flags, effort)
-    tree = parser.options(0)
+    tree = parser.options()
     if parser.at < len(pattern):
         raise parser.fail("unbalanced parenthesis")
     if dialect is Dialect.PYTHON:

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Sequence
 
-from jaxdecode.constraints._compile.limits import MAX_PATTERN_STATES, Effort, TooLarge
+from jaxdecode.constraints._compile.limits import MAX_PATTERN_STATES, TOO_DEEP, Effort, TooLarge
 from jaxdecode.constraints._compile.patterns import dfa
 from jaxdecode.constraints._compile.patterns.characters import SCALARS
 from jaxdecode.constraints._compile.patterns.dfa import Dfa
@@ -55,6 +55,8 @@ class Strings:
             found: Dfa | str = dfa.of_tree(tree, effort, in_json if sure else tuple, search=True)
         except ValueError as error:
             found = str(error)
+        except RecursionError:
+            found = TOO_DEEP
         self.effort.spend(effort.steps // 2)
         return found
 
