@@ -1,6 +1,6 @@
 """A primitive that runs a NumPy function on the host, for less than `jax.pure_callback` costs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -9,7 +9,7 @@ from jax import Array, ShapeDtypeStruct
 from jax.interpreters import mlir
 
 from jaxdecode._ffi import lowering
-from jaxdecode._ffi.kernel import Kernel
+from jaxdecode._ffi.kernel import Kernel, ShapeRule
 from jaxdecode._ffi.signature import Signature
 
 
@@ -19,6 +19,9 @@ class Callback(Kernel):
     `pure_callback` turns each operand into a JAX array before the call. That takes longer than the
     rest of the round trip, so a program on one device does without it.
     """
+
+    def __init__(self, name: str, *, results: ShapeRule, twin: Callable[..., Any]) -> None:
+        super().__init__(name, results=results, twin=twin)
 
     def _register(self) -> str:
         return f"jaxdecode_{self._name}"

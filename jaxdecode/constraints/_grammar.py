@@ -116,8 +116,8 @@ class Grammar(Builtin):
         # Each operand and result of a callback is a transfer of its own, so there is one of each.
         rows = state.rows if eos_id is None else jnp.concatenate([state.rows, eos_id], 1)
         columns = state.rows.shape[1]
-        (masks,) = _MASKS({"rows": rows}, 1, None, matchers=self._matchers, columns=columns)
-        masks = pad_to(masks[:, : state.words], (len(rows), state.words), 0)
+        (found,) = _MASKS({"rows": rows}, 1, None, matchers=self._matchers, columns=columns)
+        masks = pad_to(found[:, : state.words], (len(rows), state.words), 0)
         return jnp.where(self._is_free(state)[:, None], -1, masks)
 
     def _guarded_bitmask(self, state: State, eos_id: Array) -> Array:
