@@ -111,6 +111,16 @@ def test_beams_that_fill_the_buffer_are_those_of_keras_hub(model):
     assert found[0] == found[1]
 
 
+def test_text_in_and_text_out(model):
+    words = ["ab", *"abcdefghijklmnopqrstuv", "<|endoftext|>"]
+    tokenizer = keras_hub.models.GPT2Tokenizer({word: i for i, word in enumerate(words)}, ["a b"])
+    preprocessor = keras_hub.models.GPT2CausalLMPreprocessor(tokenizer, sequence_length=WIDTH)
+    with_text = keras_hub.models.GPT2CausalLM(model.backbone, preprocessor)
+    choice = jd.constraints.Choices([[words.index(letter) for letter in "hi"]])
+    with_text.compile(sampler=Sampler(jd.Sampler(max_new_tokens=5, constraint=choice)))
+    assert with_text.generate(["o", "cde"]) == ["ohi", "cdehi"]
+
+
 def test_an_encoder_decoder_model():
     model = seeded(keras_hub.models.BartSeq2SeqLM(keras_hub.models.BartBackbone(**SIZES)))
     inputs = {f"{side}_{name}": x for side in ("encoder", "decoder") for name, x in INPUTS.items()}
