@@ -7,6 +7,9 @@ import sys
 from collections.abc import Callable, Hashable, Iterable
 from typing import TypeVar
 
+import numpy as np
+
+from jaxdecode.constraints._compile.hashing import mixed
 from jaxdecode.constraints._compile.limits import MAX_PATTERN_STATES, Effort, TooLarge
 from jaxdecode.constraints._compile.patterns.characters import SCALARS, Ranges, intersect, overlay
 from jaxdecode.constraints._compile.patterns.syntax import (
@@ -22,7 +25,8 @@ Edges = tuple[tuple[int, int, int], ...]  # Sorted, disjoint (lowest, highest, t
 _Key = TypeVar("_Key", bound=Hashable)
 
 # Merging equal states only saves room, so it is given up where it would take long.
-_MERGE_STEPS = 40_000
+_MERGE_STEPS = 2_000_000
+_ROUND = 2000  # What a round of it costs, beside a step for each state and edge.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -132,21 +136,39 @@ def _trimmed(edges: list[Edges], accepting: list[bool]) -> Dfa:
 
 def _merged(dfa: Dfa, effort: Effort) -> Dfa:
     """Moore's algorithm: splits the states into ever finer classes, until none splits."""
-    classes, count = list(map(int, dfa.accepting)), 0
-    size = len(classes) + sum(map(len, dfa.edges))
-    for _ in range(_MERGE_STEPS // size):
-        effort.spend(size // 2)
-        found: dict[tuple[int, Edges], int] = {}
-        rows = zip(classes, dfa.edges, strict=True)
-        classes = [found.setdefault((own, _renamed(row, classes)), len(found)) for own, row in rows]
-        if len(found) == len(classes):
+    count = len(dfa.edges)
+    if count < 3:
+        return dfa
+    flat = itertools.chain.from_iterable(itertools.chain(*dfa.edges))
+    low, high, target = np.fromiter(flat, np.int64).reshape(-1, 3).T
+    source = np.repeat(np.arange(count), list(map(len, dfa.edges)))
+    # A state's hash is the sum, over characters, of a number for the character times one for the
+    # class that it leads to. So it does not depend on how the characters fall into runs.
+    weights = mixed((high + 1).astype(np.uint64)) - mixed(low.astype(np.uint64))
+    hashes, known = np.array(dfa.accepting, np.uint64), 0
+    for _ in range(_MERGE_STEPS // (count + len(source) + _ROUND)):
+        effort.spend((count + len(source) + _ROUND) // 64)
+        before, hashes = hashes, mixed(hashes + np.uint64(1))
+        np.add.at(hashes, source, weights * mixed(before + np.uint64(2))[target])
+        if (found := 1 + np.count_nonzero(np.diff(np.sort(hashes)))) == count:
             break
-        if len(found) == count:
-            members = dict(zip(classes, itertools.count())).values()
-            edges = [_renamed(dfa.edges[state], classes) for state in members]
-            return Dfa(edges, [dfa.accepting[state] for state in members])
-        count = len(found)
+        if found == known:
+            return _joined(dfa, hashes.tolist())
+        known = found
     return dfa
+
+
+def _joined(dfa: Dfa, hashes: list[int]) -> Dfa:
+    """One state for each hash, provided that the states which share one really are alike."""
+    numbers: dict[int, int] = {}
+    classes = [numbers.setdefault(own, len(numbers)) for own in hashes]
+    rows = [
+        (_renamed(row, classes), ends) for row, ends in zip(dfa.edges, dfa.accepting, strict=True)
+    ]
+    kept = dict(zip(classes, rows, strict=True))
+    if any(kept[own] != row for own, row in zip(classes, rows, strict=True)):
+        return dfa
+    return Dfa([row for row, _ in kept.values()], [ends for _, ends in kept.values()])
 
 
 def combine(left: Dfa, right: Dfa, keep: Callable[[bool, bool], bool], effort: Effort) -> Dfa:

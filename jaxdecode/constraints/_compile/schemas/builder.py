@@ -6,6 +6,7 @@ place in JSON's syntax, which the methods here are named after.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
@@ -40,6 +41,7 @@ Thread = tuple[int, Progress]
 Threads = frozenset[Thread]
 Choices = frozenset[tuple[int, Thread]]  # The number of a value, and the thread that follows it.
 Items = frozenset[tuple[Spelling, int, Any]]  # A spelling, its state, and what a match leads to.
+Span = tuple[int, int, bool]  # A lowest and a highest byte, and whether they count a character.
 
 _BRACKETS = {Text: b'""', Array: b"[]", Object: b"{}"}
 _WHITE = ((0x09, 0x0A), (0x0D, 0x0D), (0x20, 0x20))
@@ -79,6 +81,7 @@ class Builder:
         self.routines: dict[Hashable, _Routine] = {}
         self.site_numbers: dict[Hashable, int] = {}
         self.sites: list[Site] = []
+        self.runs = functools.cache(_runs)
 
     def build(self, root: Value, max_depth: int) -> Machine:
         self.state(self.before_value, self.root, frozenset([(root.number, (0, ()))]))
@@ -191,14 +194,14 @@ class Builder:
             return [
                 (a, b, frozenset([(spelling, to, label)]), n) for a, b, to, n in spelling.edges[at]
             ]
-        groups: dict[tuple[int, int, bool], list[tuple[Spelling, int, Any]]] = {}
+        groups: dict[Span, list[tuple[Spelling, int, Any]]] = {}
         for spelling, at, label in items:
             for low, high, to, counts in spelling.edges[at]:
                 groups.setdefault((low, high, counts), []).append((spelling, to, label))
         self.effort.spend(sum(map(len, groups.values())) + 2 * len(groups))
         return [
-            (low, high, frozenset().union(*map(groups.__getitem__, keys)), any(k[2] for k in keys))
-            for low, high, keys in overlay([(*key[:2], key) for key in groups])
+            (low, high, frozenset().union(*map(groups.__getitem__, keys)), counts)
+            for low, high, keys, counts in self.runs(frozenset(groups))
         ]
 
     def bare(self, routine: _Routine, items: Items) -> list[Edge]:
@@ -313,6 +316,12 @@ class Builder:
         threads = frozenset().union(*(targets[label] for label in labels))
         self.effort.spend(2 + len(threads))
         site.returns.append(self.state(self.after_value, caller, threads))
+
+
+def _runs(spans: frozenset[Span]) -> list[tuple[int, int, frozenset[Span], bool]]:
+    """Cuts spans where they overlap. Gives each run, the spans over it, and whether one counts."""
+    runs = overlay([(*span[:2], span) for span in spans])
+    return [(low, high, over, any(span[2] for span in over)) for low, high, over in runs]
 
 
 def _matched(items: Items) -> frozenset[Any]:

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from jaxdecode.constraints._compile.hashing import mixed
 from jaxdecode.constraints._compile.machine import UNLIMITED, Action, Machine
 from jaxdecode.constraints._compile.tables.tokens import TokenTrie, spread
 
@@ -173,7 +174,7 @@ class Survey:
             start, count = stop * 2 // 3, 0
             weights = self._weights(np.bincount(trie.byte[trie.levels[start] :], minlength=256) > 0)
             for _ in range(start, stop):
-                terms = weights * _mixed(hashes[self.step >> 2] + flags)
+                terms = weights * mixed(hashes[self.step >> 2] + flags)
                 hashes = own.copy()
                 hashes[sources] += np.add.reduceat(terms, starts)
                 count, before = int(np.count_nonzero(np.diff(np.sort(hashes)))), count
@@ -203,8 +204,3 @@ class Survey:
                 break
             beyond[sources] = new
         return beyond[states]
-
-
-def _mixed(x: np.ndarray) -> np.ndarray:
-    x = (x ^ x >> np.uint64(31)) * np.uint64(0x9E3779B97F4A7C15)
-    return x ^ x >> np.uint64(29) | np.uint64(1)
