@@ -73,6 +73,7 @@ VARIED = [
     (STR, {}),
     ({**STR, "minLength": 2, "maxLength": 9}, {"max_tokens": 7}),
     ({**STR, "pattern": "^[ab]+1[ab1]{2}$", "maxLength": 12}, {}),
+    ({**STR, "pattern": "^(日+|[ab1]{2,})$", "maxLength": 7}, {"max_tokens": 6}),
     ({}, {"max_depth": 3, "whitespace": 2}),
     ({"type": "array"}, {"max_depth": 12, "max_tokens": 20}),
     (TREE, {"max_depth": 4, "max_tokens": 18}),

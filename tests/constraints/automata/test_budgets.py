@@ -2,11 +2,24 @@
 
 import functools
 import json
+import re
 
 import jax
 import numpy as np
 import pytest
-from support.automata import INT, NULL, SELF, STR, reader, record
+from support.automata import (
+    INT,
+    NULL,
+    SELF,
+    STR,
+    WORDY_WIDTH,
+    dumps,
+    reader,
+    record,
+    texts_of,
+    wander,
+    wordy_tokenizer,
+)
 from support.constraints import EOS, build_tokenizer
 
 import jaxdecode as jd
@@ -177,3 +190,18 @@ def test_what_does_not_fit_says_what_to_enlarge():
         Each([schema([INT, STR])])
     with pytest.raises(TypeError, match=r"constraints\[0\] must be a Regex"):
         Each([INT])
+
+
+@pytest.mark.slow
+def test_the_budget_of_the_fewest_bytes_suffices_whatever_the_spelling():
+    """The dearer ways have fewer characters, or take a token for the space that is dropped."""
+    words = {**STR, "pattern": "^(日+|[ab]{2,})$", "maxLength": 9}
+    either = {"anyOf": [{"const": "ab"}, {**STR, "pattern": "^日+$", "maxLength": 3}]}
+    parts = [JsonSchema(source, wordy_tokenizer(), max_tokens=5) for source in (words, either)]
+    parts += [Regex(" a+", wordy_tokenizer(), max_tokens=3), JsonSchema(words, wordy_tokenizer())]
+    tokens = wander(Each(parts), jax.random.key(0), WORDY_WIDTH, 16, 32)[2]
+    early, texts = (texts_of(tokens[:n], wordy_tokenizer()) for n in (5, 32))
+    assert all(re.fullmatch('"([ab]{2,9}|日)"', text) for text in early[:32])
+    assert all(re.fullmatch(" a+", text) for text in texts_of(tokens[:3], wordy_tokenizer())[32:48])
+    assert all(re.fullmatch('"([ab]{2,9}|日{1,9})"', text) for text in texts[48:])
+    assert list(map(reader(words), ['"日日日"', dumps("a" * 9), dumps("a" * 10)])) == [1, 1, 0]

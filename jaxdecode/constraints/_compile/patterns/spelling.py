@@ -47,6 +47,19 @@ class Spelling:
                     (queue.append if counts else queue.appendleft)((source, count + counts))
         return fewest
 
+    def fewest_bytes(self, limit: float) -> tuple[int, int] | None:
+        """The bytes and characters of the shortest match of at most `limit` characters."""
+        least, level, size = {0: 0}, {0: 0}, 0
+        while level:
+            if ends := [count for state, count in level.items() if self.accepting[state]]:
+                return size, min(ends)
+            level, before, size = {}, level, size + 1
+            for state, count in before.items():
+                for _, _, target, counts in self.edges[state]:
+                    if count + counts < least.get(target, limit + 1):
+                        least[target] = level[target] = count + counts
+        return None
+
 
 def in_json(ranges: Ranges) -> Ranges:
     """Leaves out the characters that need a `\\u` escape, unless nothing else will do."""

@@ -55,6 +55,9 @@ class _Routine:
     labels: list[int]
     owner: Site | None = None
     limit: float = float("inf")  # On the device's count of characters or items.
+    # A budget relies only on ways that are open at any count, which have the fewest characters. If
+    # the text with the fewest bytes has more, states keep the count as far as its length.
+    tracked: int = -1
     entry: int = 0
     outcomes: dict[frozenset[int], int] = dataclasses.field(default_factory=dict)
     # Each site that calls it, the site's own routine, and the threads there for each label.
@@ -168,16 +171,20 @@ class Builder:
                     (low, high, self.state(self.in_key, routine, ahead), Action.MOVE)
                 )
 
-    def in_string(self, state: State, routine: _Routine, items: Items) -> None:
-        state.quoted, counted = True, routine.limit < UNLIMITED
+    def in_string(self, state: State, routine: _Routine, place: tuple[Items, int]) -> None:
+        """`place` has the count of characters so far, until that passes `routine.tracked`."""
+        (items, count), state.quoted, counted = place, True, routine.limit < UNLIMITED
         if counted:
             state.cap -= min(spelling.characters_to_go[at] for spelling, at, _ in items)
+        if known := count <= routine.tracked:
+            state.cap = min(state.cap, count)
         for low, high, ahead, counts in self.advance(items):
             if low == QUOTE and (labels := _matched(ahead)):
                 state.edges.append(self.leave(routine, labels))
             else:
                 action = Action.COUNT if counts and counted else Action.MOVE
-                state.edges.append((low, high, self.state(self.in_string, routine, ahead), action))
+                target = self.state(self.in_string, routine, (ahead, count + (counts and known)))
+                state.edges.append((low, high, target, action))
 
     def in_bare(self, state: State, routine: _Routine, items: Items) -> None:
         state.edges = self.bare(routine, items)
@@ -293,7 +300,12 @@ class Builder:
         if any(form.high == highest for form, _ in pairs):
             routine.limit = highest
         items = frozenset((self.spelling(form, routine.limit), 0, label) for form, label in pairs)
-        return self.state(self.in_string, routine, items)
+        if routine.limit < UNLIMITED:
+            ways = [spelling.fewest_bytes(routine.limit) for spelling, _, _ in items]
+            _, characters = min(filter(None, ways), default=(0, 0))
+            if characters > min(spelling.characters_to_go[0] for spelling, _, _ in items):
+                routine.tracked = characters
+        return self.state(self.in_string, routine, (items, 0))
 
     def spelling(self, form: Text, limit: float) -> Spelling:
         strings, texts = self.values.strings, form.texts

@@ -50,6 +50,12 @@ class _Graph:
                 steps[(steps >= 4) & ((steps & LOUD == 0) | (tokens.first_trie.lengths == 0))] >> 2
             )
             ways.append((np.full_like(ends, OPENING), ends, np.zeros_like(ends)))
+        if tokens.first_trie is not tokens.trie:
+            # A text that opens with a space spends a token on the one that is dropped. A second
+            # token that holds more than the space makes up for that.
+            steps = survey.from_one(START, tokens.trie)
+            ends = np.unique(steps[(steps >= 4) & (steps & LOUD == 0)] >> 2)
+            ways.append((np.full_like(ends, START), ends, np.zeros_like(ends)))
         source, to, counted = map(np.concatenate, zip(*ways, strict=True))
         # In a string of limited length, only the ways with the fewest characters are always open.
         limited = survey.quoted[source] & (survey.cap[source] < UNLIMITED)
