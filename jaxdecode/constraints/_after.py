@@ -131,9 +131,21 @@ class After(Native):
     Args:
       trigger: one id or a sequence of ids. None in a list of sequences leaves that entry free.
       constraint: what holds after the trigger. With None, the text stays free.
-      max_tokens: after this many free tokens, the rest of the trigger is forced.
-      required: whether `eos_id` is banned until the trigger.
-      eos_id: by default, the constraint's.
+      max_tokens: after this many free tokens the trigger is forced, or the rest of it if the model
+        has begun it.
+      required: whether `eos_id` is banned until the trigger. Pass False for a tool call, which the
+        model may or may not make.
+      eos_id: the ids that `required` bans. The default is the constraint's, and it is an error to
+        have neither. The trigger must not hold one of them.
+
+    Example:
+      >>> answer = jd.constraints.After(3, jd.constraints.Choices([[1]], eos_id=0))
+      >>> state = answer.init(1, 1, 4, None, 8)
+      >>> jd.unpack_bitmask(answer.bitmask(state), 4).astype(int).tolist()  # all but EOS
+      [[0, 1, 1, 1]]
+      >>> state = answer.advance(state, jnp.array([3]))
+      >>> jd.unpack_bitmask(answer.bitmask(state), 4).astype(int).tolist()
+      [[0, 1, 0, 0]]
     """
 
     _trigger: _Trigger

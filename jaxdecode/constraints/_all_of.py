@@ -31,6 +31,16 @@ class AllOf(Native):
 
     A row is done once one of them is, provided that all the others may stop there: no pattern,
     schema, grammar or choice is left half written.
+
+    Args:
+      *constraints: one or more, built in or your own.
+
+    Example:
+      >>> labels = jd.constraints.Choices([[1], [2]])
+      >>> both = jd.constraints.AllOf(labels, jd.constraints.BannedSequences([[2]]))
+      >>> state = both.init(1, 1, 3, None, 8)
+      >>> jd.unpack_bitmask(both.bitmask(state), 3).astype(int).tolist()
+      [[0, 1, 0]]
     """
 
     constraints: tuple[Constraint, ...]

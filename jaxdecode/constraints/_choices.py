@@ -32,7 +32,7 @@ _LEAST_NODES = 1024
 
 @pytree
 class Choices(Builtin):
-    """Allows exactly one of `sequences`. A row's state is one node of their trie.
+    """Allows exactly one of `sequences`, such as a label or the id of an item.
 
     Args:
       sequences: lists of token ids, or `[S, L]` padded on the right with -1. They may repeat. A
@@ -40,6 +40,15 @@ class Choices(Builtin):
         and None leaves the entry free.
       eos_id: the id or ids that follow a whole sequence. With None, a row ends as `STOP` at the
         sequence's last token, and no sequence may be the beginning of another.
+
+    Example:
+      >>> labels = jd.constraints.Choices([[1, 2], [1, 3], [2]])
+      >>> state = labels.init(1, 1, 4, None, 8)
+      >>> jd.unpack_bitmask(labels.bitmask(state), 4).astype(int).tolist()
+      [[0, 1, 1, 0]]
+      >>> state = labels.advance(state, jnp.array([1]))
+      >>> jd.unpack_bitmask(labels.bitmask(state), 4).astype(int).tolist()
+      [[0, 0, 1, 1]]
     """
 
     # A `Trie`'s tables. If each entry has its own, they lead with the entries.

@@ -27,6 +27,16 @@ class Each(Automaton):
       capacity: the size of each entry's table, in units of 256 bytes, which is roughly a state. By
         default it is 4096, or more if an entry needs it. Entries can be replaced by any that fit,
         and nothing recompiles.
+
+    Example:
+      >>> from tokenizers import Tokenizer, decoders, models
+      >>> vocab = {token: i for i, token in enumerate(["</s>", "a", "b"])}
+      >>> tokenizer = Tokenizer(models.BPE(vocab, []))
+      >>> tokenizer.decoder = decoders.Fuse()
+      >>> each = jd.constraints.Each([jd.constraints.Regex("b+", tokenizer, eos_id=0), None])
+      >>> state = each.init(2, 1, 3, None, 8)
+      >>> jd.unpack_bitmask(each.bitmask(state), 3).astype(int).tolist()
+      [[0, 0, 1], [1, 1, 1]]
     """
 
     def __init__(

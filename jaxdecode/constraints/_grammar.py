@@ -40,6 +40,17 @@ class Grammar(Builtin):
         own, and None in it leaves that entry free.
       tokenizer: a `tokenizers.Tokenizer` or a Transformers tokenizer.
       eos_id: the id or ids that end the text. By default, the tokenizer's.
+
+    Example:
+      >>> from tokenizers import Tokenizer, decoders, models
+      >>> vocab = {token: i for i, token in enumerate(["</s>", "(", ")"])}
+      >>> tokenizer = Tokenizer(models.BPE(vocab, []))
+      >>> tokenizer.decoder = decoders.Fuse()
+      >>> pairs = jd.constraints.Grammar('start: "(" start? ")"', tokenizer, eos_id=0)
+      >>> state = pairs.init(1, 1, 3, None, 8)
+      >>> state = pairs.advance(state, jnp.array([1]))
+      >>> jd.unpack_bitmask(pairs.bitmask(state), 3).astype(int).tolist()  # "(" or ")"
+      [[0, 1, 1]]
     """
 
     # The state's columns from `_NAMES_EOS` to the tokens, for all entries or for each.

@@ -26,7 +26,8 @@ class JsonSchema(Automaton):
 
     Args:
       schema: a dict, JSON text (str or bytes), a Pydantic model or `TypeAdapter`, or a type such as
-        `list[int]`. A list gives each batch entry its own, and None in it leaves that entry free.
+        `list[int]`, which needs Pydantic. A list gives each batch entry its own, and None in it
+        leaves that entry free.
       tokenizer: a `tokenizers.Tokenizer` or a Transformers tokenizer.
       eos_id: the id or ids that end the text. By default, the tokenizer's.
       max_tokens: steers the text to end within so many tokens, EOS included. It is one number or
@@ -36,6 +37,18 @@ class JsonSchema(Automaton):
       max_depth: how deep the arrays and objects of recursive schemas and free-form values nest.
       strict: if False, an optional part that cannot be enforced is left out, and is listed in
         `narrowed`.
+
+    Example:
+      >>> from tokenizers import Tokenizer, decoders, models
+      >>> vocab = {token: i for i, token in enumerate(["</s>", "[", "]", ",", "1"])}
+      >>> tokenizer = Tokenizer(models.BPE(vocab, []))
+      >>> tokenizer.decoder = decoders.Fuse()
+      >>> schema = {"type": "array", "items": {"type": "integer"}}
+      >>> numbers = jd.constraints.JsonSchema(schema, tokenizer, eos_id=0)
+      >>> state = numbers.init(1, 1, 5, None, 8)
+      >>> state = numbers.advance(state, jnp.array([1]))
+      >>> jd.unpack_bitmask(numbers.bitmask(state), 5).astype(int).tolist()  # "]" or "1"
+      [[0, 0, 1, 0, 1]]
     """
 
     def __init__(

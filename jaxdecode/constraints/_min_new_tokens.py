@@ -22,6 +22,15 @@ class MinNewTokens(Builtin):
     Args:
       n: one count, or one for each entry. It may be traced, as may `eos_id`.
       eos_id: one id, a set of ids, or a set for each entry, as for a strategy.
+
+    Example:
+      >>> longer = jd.constraints.MinNewTokens(1, eos_id=0)
+      >>> state = longer.init(1, 1, 3, None, 8)
+      >>> jd.unpack_bitmask(longer.bitmask(state), 3).astype(int).tolist()
+      [[0, 1, 1]]
+      >>> state = longer.advance(state, jnp.array([2]))
+      >>> jd.unpack_bitmask(longer.bitmask(state), 3).astype(int).tolist()
+      [[1, 1, 1]]
     """
 
     n: AnyArray = _COUNT.field()

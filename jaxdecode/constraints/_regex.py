@@ -23,6 +23,19 @@ class Regex(Automaton):
       eos_id: the id or ids that end the text. By default, the tokenizer's.
       max_tokens: steers the text to end within so many tokens, EOS included. It is one number or
         one for each entry, and may be traced.
+
+    Example:
+      >>> from tokenizers import Tokenizer, decoders, models
+      >>> vocab = {token: i for i, token in enumerate(["</s>", "a", "b", "ab"])}
+      >>> tokenizer = Tokenizer(models.BPE(vocab, []))
+      >>> tokenizer.decoder = decoders.Fuse()
+      >>> word = jd.constraints.Regex("ab+", tokenizer, eos_id=0)
+      >>> state = word.init(1, 1, 4, None, 8)
+      >>> jd.unpack_bitmask(word.bitmask(state), 4).astype(int).tolist()  # "a" or "ab"
+      [[0, 1, 0, 1]]
+      >>> state = word.advance(state, jnp.array([3]))
+      >>> jd.unpack_bitmask(word.bitmask(state), 4).astype(int).tolist()  # EOS or "b"
+      [[1, 0, 1, 0]]
     """
 
     def __init__(

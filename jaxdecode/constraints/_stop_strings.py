@@ -41,6 +41,20 @@ class StopStrings(Builtin):
       strings: a string or a list of strings. A list of lists gives each entry its own, and None in
         it gives that entry none.
       tokenizer: a `tokenizers.Tokenizer` or a Transformers tokenizer.
+
+    Example:
+      >>> from tokenizers import Tokenizer, decoders, models
+      >>> vocab = {token: i for i, token in enumerate(["xE", "N", "D!"])}
+      >>> tokenizer = Tokenizer(models.BPE(vocab, []))
+      >>> tokenizer.decoder = decoders.Fuse()
+      >>> stop = jd.constraints.StopStrings(["END"], tokenizer)
+      >>> state = stop.init(1, 1, 3, None, 8)
+      >>> for token in range(3):
+      ...     state = stop.advance(state, jnp.array([token]))
+      ...     print(stop.done(state))
+      [False]
+      [False]
+      [ True]
     """
 
     # If each entry has its own strings, these two lead with the entries.
