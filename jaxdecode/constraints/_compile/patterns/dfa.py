@@ -150,7 +150,7 @@ def _merged(dfa: Dfa, effort: Effort) -> Dfa:
         effort.spend((count + len(source) + _ROUND) // 64)
         before, hashes = hashes, mixed(hashes + np.uint64(1))
         np.add.at(hashes, source, weights * mixed(before + np.uint64(2))[target])
-        if (found := 1 + np.count_nonzero(np.diff(np.sort(hashes)))) == count:
+        if (found := 1 + int(np.count_nonzero(np.diff(np.sort(hashes))))) == count:
             break
         if found == known:
             return _joined(dfa, hashes.tolist())
