@@ -38,6 +38,11 @@ SCHEMA = {
     },
 }
 PATTERN = "([a-z]{1,12} ){200}"
+LARK = """
+start: sum ("; " sum){99}
+sum: term (" + " term)*
+term: /[0-9]{1,4}/ | /[a-z]{1,8}/ | "(" sum ")"
+"""
 SCHEMA_STEPS, GRAMMAR_STEPS, ITEM_LENGTH = 128, 32, 8
 BATCHES = (1, 32, 256)
 _TIMED_RUNS = 9
@@ -108,7 +113,7 @@ def _text_constraints(tokenizer: Any, sampler: Callable[..., Any], case: str) ->
     yield from _compare(case, samplers, batch=32, calls=4)
 
     # An entry with no grammar still calls the host, so it shows the cost of the call alone.
-    on_host = {"Grammar": SCHEMA, "Grammar, call alone": [None]}
+    on_host = {"Grammar": SCHEMA, "Grammar, Lark": LARK, "Grammar, call alone": [None]}
     samplers = {
         name: sampler(max_new_tokens=GRAMMAR_STEPS, constraint=Grammar(grammar, tokenizer))
         for name, grammar in on_host.items()

@@ -2,6 +2,7 @@
 
 import collections
 import concurrent.futures
+import itertools
 
 import jax
 import numpy as np
@@ -83,6 +84,46 @@ def test_any_order_of_histories_gives_the_masks_of_a_replay(name):
         assert replay.answers([history])[0][:2] == answer[:2]
         alive += any(answer.mask)
     assert alive > 100
+
+
+SHORT = {"type": "string", "maxLength": 6}
+OPTIONAL = {"anyOf": [SHORT | {"minLength": 3}, {"type": "null"}]}
+
+
+@pytest.mark.parametrize(
+    ("items", "derived"),
+    [
+        (SHORT, True),
+        (SHORT | {"maxLength": 36}, True),
+        ({"properties": {"a": OPTIONAL, "b": {"enum": ["~a", "~ab"]}}, "required": ["a"]}, True),
+        ({"properties": {"ab": SHORT}, "additionalProperties": SHORT | {"maxLength": 3}}, True),
+        (SHORT | {"pattern": "^[^1]*1?$"}, False),
+        ({"anyOf": [SHORT, {"const": "abababab"}]}, False),
+    ],
+)
+def test_masks_derived_near_a_max_length_are_llguidances(items, derived):
+    words = ["".join(w) for n in (1, 2, 3) for w in itertools.product('ab1"\\,é', repeat=n)]
+    odd = ["\\u00", "\\u001f", 'a\\u001f"', "a\\n", "ababa", 'ab","a', '"]', '"}', '":"', "a\x7f"]
+    pieces = [*(f"<0x{byte:02X}>" for byte in range(256)), *words, *odd, "▁a", "日本"]
+    kind = {"type": "object"} if "properties" in items else {}
+    schema = {"type": "array", "items": kind | items, "minItems": 50}
+    grammar = Grammar(schema, build_tokenizer(list(dict.fromkeys(pieces))))
+    matchers, root = grammar._matchers, grammar._entries.tobytes()[-sources.KEY_BYTES :]
+    random, size, spared = np.random.default_rng(0), len(matchers.vocabulary.pieces), 0
+    for _ in range(6):
+        history, cursor = root, Cursor(matchers.parser(root))
+        answer = matchers.answers([root])[0]
+        for _ in range(100):
+            allowed = np.flatnonzero(unpack(np.frombuffer(answer.mask, np.int32), size))
+            history += np.int32(random.choice(allowed)).tobytes()
+            before, answer = answer, matchers.answers([history])[0]
+            cursor.move(history[sources.KEY_BYTES :])
+            masks = answer.mask, cursor.matcher.compute_bitmask()
+            np.testing.assert_array_equal(
+                *(unpack(np.frombuffer(m, np.int32), size) for m in masks)
+            )
+            spared += bool(before.room and answer.room and before.room.mask is answer.room.mask)
+    assert (spared > 0) == derived
 
 
 def test_a_rejected_draft_leaves_no_mask_behind():

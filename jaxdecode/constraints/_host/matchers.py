@@ -20,6 +20,7 @@ from jaxdecode._core.extras import import_extra
 from jaxdecode.constraints._compile.vocabulary import Vocabulary
 from jaxdecode.constraints._host.parser import Cursor, Parser, Spelling
 from jaxdecode.constraints._host.sources import KEY_BYTES, source_of
+from jaxdecode.constraints._host.strings import Room
 
 # A compiled loop gives no sign that it has ended, so the cache is freed once it lies unused.
 IDLE_SECONDS = 2.0
@@ -43,6 +44,7 @@ class Answer(NamedTuple):
     mask: bytes  # Its last word may have bits past the vocabulary, for llguidance's own tokens.
     whole: bool
     cursor: Cursor | None = None  # It has been here. None if no token can follow.
+    room: Room | None = None
 
     def allows(self, token: int) -> bool:
         return 0 <= token < 8 * len(self.mask) and bool(self.mask[token >> 3] >> (token & 7) & 1)
@@ -113,7 +115,7 @@ class Matchers:
     def _fill(self, wave: list[bytes]) -> None:
         """Answers histories of which none is another's parent."""
         cache, eos, size = self._cache, self.vocabulary.eos, len(self.vocabulary.pieces)
-        steps: dict[Cursor, tuple[bytes, int]] = {}
+        steps: dict[Cursor, tuple[bytes, int, Room | None]] = {}
         others = []
         for history in wave:
             # Nearly always, the parent's cursor is still there and has one plain token to take.
@@ -121,7 +123,7 @@ class Matchers:
             cursor = known.cursor
             waits = cursor and cursor.text == history[KEY_BYTES:-4] and cursor not in steps
             if cursor and waits and token < size and token not in eos and known.allows(token):
-                steps[cursor] = history, token
+                steps[cursor] = history, token, known.room
             else:
                 others.append(history)
         # All forks are made before any cursor moves.
@@ -129,11 +131,15 @@ class Matchers:
         starts = [(history, self._start(history, taken)) for history in others]
 
         running = {}
-        for cursor, (history, token) in steps.items():
-            if cursor.matcher.consume_token(token):
-                cursor.text, running[history] = history[KEY_BYTES:], cursor
-            else:
+        for cursor, (history, token, room) in steps.items():
+            if not cursor.matcher.consume_token(token):
                 starts.append((history, Cursor(cursor.parser)))
+                continue
+            cursor.text = history[KEY_BYTES:]
+            if room and (inside := self.spelling.lengths.after(room, token)):
+                cache[history] = Answer(inside[0], False, cursor, inside[1])
+            else:
+                running[history] = cursor
         for history, start in starts:
             if isinstance(start, Answer):
                 cache[history] = start
@@ -193,7 +199,8 @@ class Matchers:
         if cursor.matcher.is_error():  # It met one of llguidance's limits, or no token can follow.
             return self._dead
         if not cursor.matcher.is_accepting():
-            return Answer(mask[: 4 * self.words], False, cursor)
+            mask, probe = mask[: 4 * self.words], cursor.parser.probe
+            return Answer(mask, False, cursor, probe and probe.room(cursor.matcher, mask))
         ending = np.frombuffer(mask, np.int32, self.words) | self.spelling.eos_mask
         return Answer(ending.tobytes(), True, cursor)
 

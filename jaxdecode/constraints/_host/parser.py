@@ -1,5 +1,6 @@
 """A grammar compiled by llguidance, and cursors that move about in its texts."""
 
+import functools
 import json
 import re
 from typing import Any, Self
@@ -8,6 +9,7 @@ import numpy as np
 
 from jaxdecode._core.extras import import_extra
 from jaxdecode.constraints._compile.vocabulary import Vocabulary, pack
+from jaxdecode.constraints._host.strings import Lengths, Probe, has_plain_strings
 
 # Lark's strings, patterns and comments, which are passed over, and its references to tokens.
 _LARK = re.compile(
@@ -53,6 +55,10 @@ class Spelling:
         wrapper = self.llguidance.TokenizerWrapper(self)
         self.tokenizer = self.llguidance.LLTokenizer(wrapper, slices=_SLICES)
 
+    @functools.cached_property
+    def lengths(self) -> Lengths:
+        return Lengths(self.vocabulary.pieces)
+
     def __call__(self, text: bytes) -> list[int]:
         """llguidance encodes text only to force tokens, which `Parser` turns off."""
         return []
@@ -85,6 +91,7 @@ class Parser:
     Attributes:
         opening, accepts_empty: The packed mask at a text's start, and whether it may end there.
         rewinds: Whether llguidance can take tokens back, which some lexemes' options rule out.
+        probe: What finds the room in its strings, if only their lengths restrict them.
     """
 
     def __init__(self, source: str, spelling: Spelling) -> None:
@@ -103,8 +110,9 @@ class Parser:
         # A token that spells nothing at the start must leave some way on.
         goes_on = self.accepts_empty or allowed[: spelling.size].any()
         self.opening = pack(allowed[spelling.first_ids] | (spelling.silent & goes_on))
-        probe, token = self.fresh.deep_copy(), int(allowed.argmax())
-        self.rewinds = probe.consume_token(token) and probe.rollback(1)
+        trial, token = self.fresh.deep_copy(), int(allowed.argmax())
+        self.rewinds = trial.consume_token(token) and trial.rollback(1)
+        self.probe = Probe.of(source, spelling.lengths) if has_plain_strings(source) else None
 
     def _matcher(self, tokenizer: object) -> Any:
         llguidance = self.spelling.llguidance

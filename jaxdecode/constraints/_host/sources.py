@@ -12,9 +12,10 @@ from jaxdecode._core.extras import import_extra
 from jaxdecode.constraints._compile.schemas.loading import is_schema, load_schema
 
 KEY_BYTES = 12
+SCHEMA_RULE = "start: %json "
 
 # As in JsonSchema. Given free white space, a model can spend its whole budget on it.
-_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _GBNF_ROOT = re.compile(r"^[ \t]*root[ \t]*::=", re.MULTILINE)
 # A string, a set of characters, a comment or a rule's name.
 _GBNF_WORD = re.compile(r'"(?:\\.|[^"\\])*"|\[(?:\\.|[^]\\])*]|#.*|[\w-]+')
@@ -59,7 +60,7 @@ def readings(grammar: object) -> list[str]:
     if isinstance(own, dict) and not (
         own.get("whitespace_flexible") or "whitespace_pattern" in own
     ):
-        schema = schema | {"x-guidance": _LAYOUT | own}
+        schema = schema | {"x-guidance": LAYOUT | own}
     plain = json.dumps([_as_lark({"json_schema": schema})])
     _open_tagged_unions(schema)
     return list(dict.fromkeys([plain, json.dumps([_as_lark({"json_schema": schema})])]))
@@ -73,7 +74,7 @@ def _as_lark(item: object) -> dict[str, Any]:
         raise ValueError(
             f"each of 'grammars' needs a lark_grammar or json_schema, got {item!r:.60}"
         )
-    lark = f"start: %json {json.dumps(item['json_schema'])}"
+    lark = SCHEMA_RULE + json.dumps(item["json_schema"])
     return {"name": item.get("name"), "lark_grammar": lark}
 
 
