@@ -1,10 +1,10 @@
-// A *tile* is 16 of the queries that one entry has for one key head, through all its beams. A block
-// takes a tile, and its warps take *chunks* of slots in turn: those of the prompt, and then those
-// of the tile's beams, as far as they are filled. So the prompt is read once for 16 queries.
+// A *tile* is 16 of the queries that one entry has for one key head, through all its beams. A
+// cluster of blocks takes a tile, and its warps take *chunks* of slots in turn: those of the
+// prompt, and then those of the tile's beams, as far as they are filled. So the prompt is read once
+// for 16 queries.
 //
 // Each warp keeps a running softmax: for each query the best score, the mass and the weighted sum
-// of values. The block merges those of its warps. Where several blocks split a long text, a second
-// kernel merges theirs.
+// of values. A block merges those of its warps, and sends each query's to the block that writes it.
 //
 // Keys and values go from memory straight into the tensor cores' operands. The order of a head's
 // features does not matter to a dot product, so each lane takes the ones that it can load at once.
@@ -12,13 +12,14 @@
 
 #include "kernels/beams/shared_attention.h"
 #include "kernels/core/launch.cuh"
+#include "kernels/core/ptx.cuh"
 #include "kernels/core/tuning.h"
 
 namespace jaxdecode {
 namespace {
 
-constexpr int kTile = 16, kWarps = 8, kBlock = kWarps * kLanes;
-constexpr int kChunkFeatures = 4096;  // of keys, and as many of values, that a warp holds
+constexpr int kTile = 16, kWarps = 8, kBlock = kWarps * kLanes, kMaxCluster = 8;
+constexpr int kChunkFeatures = 2048;  // of keys, and as many of values, that a warp holds
 constexpr int kSpan = 64;             // features of a value that eight lanes load
 constexpr float kNoScore = -1e30f;    // finite, so that two of them have a difference
 
@@ -61,6 +62,11 @@ __device__ __forceinline__ uint4 LoadIf(bool wanted, const T* from) {
   return wanted ? __ldg(reinterpret_cast<const uint4*>(from)) : uint4{};
 }
 
+// A bit for each of the first `count` slots.
+__device__ __forceinline__ uint32_t Below(int count) {
+  return count < kLanes ? (1u << max(count, 0)) - 1 : ~0u;
+}
+
 // Over the four lanes that hold one query.
 template <typename Join>
 __device__ __forceinline__ float OverQuad(float x, Join join) {
@@ -71,9 +77,9 @@ __device__ __forceinline__ float OverQuad(float x, Join join) {
 template <typename T>
 struct Chunk {
   const T *keys, *values;
-  int size;       // slots that may be read
-  uint64_t mask;  // a bit for each
-  int seen[2];    // how many of them each of the lane's queries attends to
+  int size;             // slots that may be read
+  int seen[2];          // how many of them each of the lane's queries attends to
+  const uint8_t* mask;  // or null
 };
 
 // A warp's running softmax. Lane `4 * g + c` holds part `c` of queries `g` and `g + 8`.
@@ -87,7 +93,8 @@ struct Running {
   float4 sum[kSize / kSpan][8] = {};
 
   __device__ __forceinline__ void Add(const Chunk<T>& chunk) {
-    const int g = threadIdx.x % kLanes / 4, c = threadIdx.x % 4;
+    const int lane = threadIdx.x % kLanes, g = lane / 4, c = lane % 4;
+    const uint8_t real = chunk.mask && lane < chunk.size ? __ldg(chunk.mask + lane) : 1;
     uint4 keys[kSlots / 8][kSize / 32], values[kSlots / 8][2][kSize / kSpan];
 #pragma unroll
     for (int n = 0; n < kSlots / 8; ++n) {
@@ -119,7 +126,8 @@ struct Running {
       scores[0][2 * n] = dot.x, scores[0][2 * n + 1] = dot.y;
       scores[1][2 * n] = dot.z, scores[1][2 * n + 1] = dot.w;
     }
-    const float fade[] = {Weigh(chunk, 0, scores[0]), Weigh(chunk, 1, scores[1])};
+    const auto visible = [&](int q) { return __ballot_sync(~0u, real) & Below(chunk.seen[q]); };
+    const float fade[] = {Weigh(0, visible(0), scores[0]), Weigh(1, visible(1), scores[1])};
     uint4 weights[kSlots / 16];
 #pragma unroll
     for (int n = 0; n < kSlots / 16; ++n) {
@@ -145,15 +153,14 @@ struct Running {
   }
 
   // Turns one query's dot products into weights, and gives what its earlier ones shrink by.
-  __device__ __forceinline__ float Weigh(const Chunk<T>& chunk, int q, float (&x)[kSlots / 4]) {
-    const float scale = static_cast<float>(M_LOG2E) * rsqrtf(kSize);
-    const int first = 2 * (threadIdx.x % 4);
-    const uint64_t mask = chunk.mask >> first;
+  __device__ __forceinline__ float Weigh(int q, uint32_t visible, float (&x)[kSlots / 4]) {
+    const float scale = static_cast<float>(kSize == 64 ? M_LOG2E / 8 : M_LOG2E / 8 / M_SQRT2);
+    visible >>= 2 * (threadIdx.x % 4);
     float top = best[q];
 #pragma unroll
     for (int i = 0; i < kSlots / 4; ++i) {
       const int slot = i / 2 * 8 + i % 2;
-      x[i] = slot < chunk.seen[q] - first && mask >> slot & 1 ? x[i] * scale : -INFINITY;
+      x[i] = visible >> slot & 1 ? x[i] * scale : -INFINITY;
       top = fmaxf(top, x[i]);
     }
     top = OverQuad(top, [](float a, float b) { return fmaxf(a, b); });
@@ -175,6 +182,12 @@ struct Tile {
   __device__ int Beam(int q) const { return (first + q) / (args.tokens * args.group); }
   __device__ int Token(int q) const { return (first + q) / args.group % args.tokens; }
 
+  // How many of its beam's own slots it attends to.
+  __device__ int Seen(int q) const {
+    const int start = min(args.start[entry][Beam(q) * args.start_step], args.own_slots);
+    return min(max(start + Token(q) + 1, 0), args.own_slots);
+  }
+
   // Its place among all of the entry's queries.
   __device__ int64_t Place(int q) const {
     const int position = (first + q) / args.group, member = (first + q) % args.group;
@@ -191,128 +204,173 @@ __device__ __forceinline__ void Attend(const Tile& tile, Running<T, kSize>& runn
     return static_cast<const T*>(array[tile.entry]) + slot * kSize;
   };
 
-  int beam[2], seen[2];
+  const int own[] = {min(lane / 4, tile.size() - 1), min(lane / 4 + 8, tile.size() - 1)};
 #pragma unroll
   for (int q = 0; q < 2; ++q) {
-    const int own = min(lane / 4 + 8 * q, tile.size() - 1);
-    beam[q] = tile.Beam(own);
-    const int start = min(args.start[tile.entry][beam[q] * args.start_step], args.own_slots);
-    seen[q] = min(max(start + tile.Token(own) + 1, 0), args.own_slots);
+    const T* query = at(args.query, tile.Place(own[q])) + lane % 4 * 8;
 #pragma unroll
-    for (int j = 0; j < kSize / 32; ++j) {
-      running.query[q][j] = LoadIf(true, at(args.query, tile.Place(own)) + 32 * j + lane % 4 * 8);
-    }
+    for (int j = 0; j < kSize / 32; ++j) running.query[q][j] = LoadIf(true, query + 32 * j);
   }
 
   const int prompt_chunks = CeilDiv(args.prompt_slots, kSlots);
   const int first_beam = tile.Beam(0), beams = tile.Beam(tile.size() - 1) - first_beam + 1;
+  const int chunks = prompt_chunks + beams * CeilDiv(args.own_slots, kSlots);
+  const int warps = cluster::Size() * kWarps;
 #pragma unroll 1
-  for (int i = blockIdx.y * kWarps + threadIdx.x / kLanes;; i += args.splits * kWarps) {
+  for (int i = threadIdx.x / kLanes * cluster::Size() + cluster::Rank(); i < chunks; i += warps) {
     Chunk<T> chunk;
     if (i < prompt_chunks) {
       const int first = i * kSlots, size = args.prompt_slots - first;
       const int64_t slot = int64_t{tile.head} * args.prompt_slots + first;
-      chunk = {at(args.prompt_keys, slot), at(args.prompt_values, slot), size, 0, {size, size}};
-#pragma unroll
-      for (int j = lane; j < kSlots + lane; j += kLanes) {
-        const bool real =
-            !args.prompt_mask || (j < size && args.prompt_mask[tile.entry][first + j]);
-        chunk.mask |= uint64_t{__ballot_sync(~0u, real)} << (j - lane);
-      }
+      const uint8_t* mask = args.prompt_mask ? args.prompt_mask[tile.entry] + first : nullptr;
+      chunk = Chunk<T>{
+          at(args.prompt_keys, slot), at(args.prompt_values, slot), size, {size, size}, mask};
     } else {
       const int owner = first_beam + (i - prompt_chunks) % beams;
       const int first = (i - prompt_chunks) / beams * kSlots;
-      if (!__any_sync(~0u, first < max(seen[0], seen[1]))) break;
-      const int a = beam[0] == owner ? seen[0] - first : 0;
-      const int b = beam[1] == owner ? seen[1] - first : 0;
-      const int64_t slot = (int64_t{owner} * args.kv_heads + tile.head) * args.own_slots + first;
+      const int left[] = {tile.Seen(own[0]) - first, tile.Seen(own[1]) - first};
+      if (!__any_sync(~0u, max(left[0], left[1]) > 0)) break;
+      const int a = tile.Beam(own[0]) == owner ? left[0] : 0;
+      const int b = tile.Beam(own[1]) == owner ? left[1] : 0;
       const int size = __reduce_max_sync(~0u, max(a, b));
       if (size <= 0) continue;
-      chunk = {at(args.keys, slot), at(args.values, slot), size, ~uint64_t{0}, {a, b}};
+      const int64_t slot = (int64_t{owner} * args.kv_heads + tile.head) * args.own_slots + first;
+      chunk = Chunk<T>{at(args.keys, slot), at(args.values, slot), size, {a, b}, nullptr};
     }
     running.Add(chunk);
   }
 }
 
-// A query that attends to nothing gives zeros.
-__device__ __forceinline__ float Mean(float sum, float mass) { return mass == 0 ? 0 : sum / mass; }
+// A query's softmax over some of the slots, with four of its features.
+struct Partial {
+  float2 scale;  // the best score and the mass
+  float4 sum;
+};
+
+template <int kMost, typename Get>
+__device__ __forceinline__ Partial Merge(int count, Get get) {
+  float best = kNoScore;
+#pragma unroll
+  for (int i = 0; i < kMost; ++i) best = i < count ? fmaxf(best, get(i).scale.x) : best;
+  Partial all = {{best, 0}, {}};
+#pragma unroll
+  for (int i = 0; i < kMost && i < count; ++i) {
+    const Partial part = get(i);
+    const float fade = exp2f(part.scale.x - best);
+    all.scale.y += fade * part.scale.y;
+    all.sum.x += fade * part.sum.x, all.sum.y += fade * part.sum.y;
+    all.sum.z += fade * part.sum.z, all.sum.w += fade * part.sum.w;
+  }
+  return all;
+}
+
+template <int kSize>
+struct Storage {
+  float2 scales[kWarps][kTile];
+  float4 sums[kWarps][kTile][kSpan / 4 + 1];
+  // Block `r` of `n` writes the queries `q % n == r`. What block `b` has of one is at `q - r + b`.
+  struct {
+    float2 scale;
+    float4 sum[kSize / 4];
+  } inbox[kTile];
+  cluster::Mailbox mailbox;
+};
+
+__device__ __forceinline__ void Send(float a, float b, void* to, cluster::Mailbox* box, int rank) {
+  cluster::Send(Word{__float_as_uint(b)} << 32 | __float_as_uint(a), static_cast<Word*>(to), box,
+                rank);
+}
 
 template <typename T, int kSize>
-__global__ void __launch_bounds__(kBlock)
+__global__ void __launch_bounds__(kBlock, kSize == 64 ? 2 : 1)
     SharedAttentionKernel(const __grid_constant__ SharedAttentionArgs args, const int tiles) {
-  __shared__ float bests[kWarps][kTile], masses[kWarps][kTile], sums[kWarps][kTile][kSpan + 1];
+  __shared__ Storage<kSize> storage;
+  const int blocks = cluster::Size(), rank = cluster::Rank();
+  if (blocks > 1) {
+    if (threadIdx.x == 0) {
+      cluster::Open(&storage.mailbox);
+      cluster::Expect(&storage.mailbox, kTile * (kSize + 2) * sizeof(float));
+      cluster::PublishMailboxes();
+    }
+    cluster::Arrive();
+  }
   const int within = blockIdx.x % (tiles * args.kv_heads);
   const Tile tile{args, blockIdx.x / (tiles * args.kv_heads), within / tiles,
                   within % tiles * kTile};
   Running<T, kSize> running;
   Attend(tile, running);
+  if (blocks > 1) cluster::Wait();
 
   const int warp = threadIdx.x / kLanes, g = threadIdx.x % kLanes / 4, c = threadIdx.x % 4;
 #pragma unroll
   for (int q = 0; q < 2; ++q) {
     const float mass = OverQuad(running.mass[q], [](float a, float b) { return a + b; });
-    if (c == 0) bests[warp][g + 8 * q] = running.best[q], masses[warp][g + 8 * q] = mass;
+    if (c == 0) storage.scales[warp][g + 8 * q] = {running.best[q], mass};
   }
-  // From here on, 16 threads take a query.
-  const int q = threadIdx.x / (kBlock / kTile), part = threadIdx.x % (kBlock / kTile);
+  // From here on 16 threads take a query, and each of them four features of a span.
+  const int q = threadIdx.x / (kSpan / 4), part = threadIdx.x % (kSpan / 4);
+  const int writer = q & (blocks - 1);
+  T* out = static_cast<T*>(args.out[tile.entry]) + tile.Place(q) * kSize + 4 * part;
+  const auto write = [&](int span, const Partial& all) {
+    // A query that attends to nothing gives zeros.
+    const float share = all.scale.y == 0 ? 0 : __frcp_rn(all.scale.y);
+    const uint2 means = {Pack<T>(all.sum.x * share, all.sum.y * share),
+                         Pack<T>(all.sum.z * share, all.sum.w * share)};
+    if (q < tile.size()) *reinterpret_cast<uint2*>(out + span * kSpan) = means;
+  };
 #pragma unroll
   for (int s = 0; s < kSize / kSpan; ++s) {
     if (s) __syncthreads();
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      float *a = &sums[warp][g][16 * c + i], *b = &sums[warp][g + 8][16 * c + i];
-      const float4 sum = running.sum[s][i];
-      a[0] = sum.x, a[8] = sum.y, b[0] = sum.z, b[8] = sum.w;
+    for (int i = 0; i < 2; ++i) {
+      const float4* x = running.sum[s] + 4 * i;
+      float4 *a = &storage.sums[warp][g][4 * c + i], *b = &storage.sums[warp][g + 8][4 * c + i];
+      a[0] = {x[0].x, x[1].x, x[2].x, x[3].x}, a[2] = {x[0].y, x[1].y, x[2].y, x[3].y};
+      b[0] = {x[0].z, x[1].z, x[2].z, x[3].z}, b[2] = {x[0].w, x[1].w, x[2].w, x[3].w};
     }
     __syncthreads();
-    if (q >= tile.size()) continue;
-    float best = kNoScore, mass = 0, fades[kWarps];
-    for (int w = 0; w < kWarps; ++w) best = fmaxf(best, bests[w][q]);
-    for (int w = 0; w < kWarps; ++w) mass += masses[w][q] * (fades[w] = exp2f(bests[w][q] - best));
-    const int64_t place = tile.Place(q);
-    T* out = static_cast<T*>(args.out[tile.entry]) + place * kSize;
-    float* partial = args.partial[tile.entry] + (place * args.splits + blockIdx.y) * (kSize + 2);
-    for (int i = part; i < kSpan; i += kBlock / kTile) {
-      float sum = 0;
-      for (int w = 0; w < kWarps; ++w) sum += sums[w][q][i] * fades[w];
-      if (args.splits == 1) {
-        out[s * kSpan + i] = static_cast<T>(Mean(sum, mass));
-      } else {
-        partial[s * kSpan + i] = sum;
-      }
+    const Partial own = Merge<kWarps>(
+        kWarps, [&](int w) { return Partial{storage.scales[w][q], storage.sums[w][q][part]}; });
+    if (blocks == 1) {
+      write(s, own);
+      continue;
     }
-    if (args.splits > 1 && part == 0) partial[kSize] = best, partial[kSize + 1] = mass;
+    auto& letter = storage.inbox[q - writer + rank];
+    float4& sum = letter.sum[s * kSpan / 4 + part];
+    Send(own.sum.x, own.sum.y, &sum.x, &storage.mailbox, writer);
+    Send(own.sum.z, own.sum.w, &sum.z, &storage.mailbox, writer);
+    if (s == 0 && part == 0)
+      Send(own.scale.x, own.scale.y, &letter.scale, &storage.mailbox, writer);
   }
-}
+  if (blocks == 1 || writer != rank) return;
 
-// A block takes a query, and a thread one of its features.
-template <typename T>
-__global__ void MergeSplitsKernel(const SharedAttentionArgs args, const int queries) {
-  const uint32_t entry = blockIdx.x / queries;
-  const int64_t place = blockIdx.x % queries;
-  const int size = args.head_size, stride = size + 2;
-  const float* partial = args.partial[entry] + place * args.splits * stride;
-  float best = kNoScore, mass = 0, sum = 0;
-  for (int i = 0; i < args.splits; ++i) best = fmaxf(best, partial[i * stride + size]);
-  for (int i = 0; i < args.splits; ++i, partial += stride) {
-    const float fade = exp2f(partial[size] - best);
-    mass += partial[size + 1] * fade;
-    sum += partial[threadIdx.x] * fade;
+  cluster::Receive(&storage.mailbox, 0);
+#pragma unroll
+  for (int s = 0; s < kSize / kSpan; ++s) {
+    write(s, Merge<kMaxCluster>(blocks, [&](int block) {
+            const auto& letter = storage.inbox[q - rank + block];
+            return Partial{letter.scale, letter.sum[s * kSpan / 4 + part]};
+          }));
   }
-  static_cast<T*>(args.out[entry])[place * size + threadIdx.x] = static_cast<T>(Mean(sum, mass));
 }
 
 template <typename T>
 cudaError_t LaunchAs(const SharedAttentionArgs& args, cudaStream_t stream) {
-  const int of_head = args.beams * args.tokens * args.group, tiles = CeilDiv(of_head, kTile);
   const auto kernel =
       args.head_size == 64 ? SharedAttentionKernel<T, 64> : SharedAttentionKernel<T, 128>;
-  const dim3 grid(args.rows * args.kv_heads * tiles, args.splits);
-  const cudaError_t status = Launch(kernel, {grid, kBlock}, stream, args, tiles);
-  if (status != cudaSuccess || args.splits == 1) return status;
-  const int queries = of_head * args.kv_heads;
-  const LaunchShape shape{dim3(args.rows * queries), dim3(args.head_size)};
-  return Launch(MergeSplitsKernel<T>, shape, stream, args, queries);
+  cudaFuncAttributes built;
+  if (const cudaError_t status = cudaFuncGetAttributes(&built, kernel)) return status;
+  const bool clusters = built.ptxVersion >= 90 && DeviceAttribute(cudaDevAttrClusterLaunch);
+
+  // Blocks double for as long as they have a multiprocessor each, and chunks for their warps.
+  const int tiles = CeilDiv(args.beams * args.tokens * args.group, kTile);
+  const int64_t all_tiles = args.rows * args.kv_heads * tiles;
+  const int64_t room = clusters ? DeviceAttribute(cudaDevAttrMultiProcessorCount) / all_tiles : 1;
+  const int64_t slots = args.prompt_slots + int64_t{args.own_slots} * CeilDiv(args.beams, tiles);
+  const int64_t useful = CeilDiv<int64_t>(slots * args.head_size, kWarps * kChunkFeatures);
+  unsigned blocks = 1;
+  while (blocks < kMaxCluster && blocks < useful && 2 * blocks <= room) blocks *= 2;
+  return Launch(kernel, {dim3(all_tiles, blocks), kBlock, 0, blocks}, stream, args, tiles);
 }
 
 }  // namespace

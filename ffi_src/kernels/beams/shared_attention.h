@@ -10,7 +10,6 @@ struct SharedAttentionArgs {
   int64_t rows;
   FloatType type;
   int beams, tokens, kv_heads, group, head_size, prompt_slots, own_slots;
-  int splits;                                   // blocks that share the slots of a tile of queries
   Rows<const void> query;                       // [beams, tokens, kv_heads, group, head_size]
   Rows<const void> prompt_keys, prompt_values;  // [kv_heads, prompt_slots, head_size]
   Rows<const uint8_t> prompt_mask;              // [prompt_slots], or absent
@@ -18,7 +17,6 @@ struct SharedAttentionArgs {
   Rows<const int32_t> start;                    // [beams], or one for all
   int start_step;                               // 1 or 0
   Rows<void> out;                               // as `query`
-  Rows<float> partial;  // with several splits: [queries, splits, head_size + 2]
 };
 
 cudaError_t LaunchSharedAttention(const SharedAttentionArgs& args, cudaStream_t stream);

@@ -17,16 +17,16 @@ constexpr int kAloneTokens = 8, kFewMatches = 4;
 
 struct History {
   const int32_t* ring;
-  int slots, setting, head, filled;
+  int slots, setting;
+  uint32_t count;
 
-  __device__ History(const HistoryArgs& args, uint32_t row) : slots(args.slots) {
-    const int32_t* state = args.state[row];
-    const uint32_t count = state[history::kCount];
-    ring = state + history::kRing;
-    setting = state[history::kSetting];
-    head = count % slots;
-    filled = min(count, static_cast<uint32_t>(slots));
-  }
+  __device__ History(const HistoryArgs& args, uint32_t row)
+      : ring(args.state[row] + history::kRing),
+        slots(args.slots),
+        setting(args.state[row][history::kSetting]),
+        count(args.state[row][history::kCount]) {}
+
+  __device__ int Filled() const { return min(count, static_cast<uint32_t>(slots)); }
 
   // The token `back` places before `slot`.
   __device__ int32_t Before(int slot, int back) const {
@@ -34,16 +34,19 @@ struct History {
   }
 
   // The row's last token is 1 back.
-  __device__ int32_t Latest(int back) const { return Before(head, back); }
+  __device__ int32_t Latest(int back) const { return Before(count % slots, back); }
 };
 
+// It goes out with every token allowed while the row's first loads are still under way. The few
+// words that get a ban are written again at the end.
 class MaskPart {
  public:
   __device__ MaskPart(const BanMaskArgs& args, uint32_t* storage)
       : words_(storage),
         first_(blockIdx.y * kPartWords),
-        size_(min(kPartWords, args.words - first_)) {
-    for (int i = threadIdx.x; i < size_; i += kBlock) words_[i] = ~0u;
+        size_(min(kPartWords, args.words - first_)),
+        out_(args.out[blockIdx.x] + first_) {
+    for (int i = threadIdx.x; i < size_; i += kBlock) out_[i] = words_[i] = ~0u;
   }
 
   __device__ void Ban(int32_t token) const {
@@ -51,14 +54,17 @@ class MaskPart {
     if (word < size_) atomicAnd(&words_[word], ~(1u << (token & 31)));
   }
 
-  __device__ void Write(uint32_t* mask) const {
+  __device__ void Finish() const {
     __syncthreads();
-    for (int i = threadIdx.x; i < size_; i += kBlock) mask[first_ + i] = words_[i];
+    for (int i = threadIdx.x; i < size_; i += kBlock) {
+      if (words_[i] != ~0u) out_[i] = words_[i];
+    }
   }
 
  private:
   uint32_t* words_;
   int first_, size_;
+  uint32_t* out_;
 };
 
 __global__ void __launch_bounds__(kBlock) NgramMaskKernel(const BanMaskArgs args) {
@@ -67,7 +73,7 @@ __global__ void __launch_bounds__(kBlock) NgramMaskKernel(const BanMaskArgs args
   const MaskPart mask(args, storage);
   __syncthreads();
 
-  const int n = text.setting, end = n > 0 ? text.filled : 0;
+  const int n = text.setting, end = n > 0 ? text.Filled() : 0;
   const int32_t last = text.Latest(1);
 #pragma unroll 1
   for (int first = threadIdx.x; first < end; first += kBlock * kInFlight) {
@@ -88,7 +94,7 @@ __global__ void __launch_bounds__(kBlock) NgramMaskKernel(const BanMaskArgs args
       if (back == n) mask.Ban(text.ring[slot]);
     }
   }
-  mask.Write(args.out[blockIdx.x]);
+  mask.Finish();
 }
 
 // How many of the sorted `keys` are at most `limit`. Each turn of a warp keeps a 32nd of the range.
@@ -174,7 +180,7 @@ __global__ void __launch_bounds__(kBlock)
     const uint32_t start = open ? starts[first + lane] : 0;
     if (Matches(list, text, start, open)) mask.Ban(list(start, 0));
   }
-  mask.Write(args.out[row]);
+  mask.Finish();
 }
 
 // A warp takes a row. It copies the row only if XLA did not let the result overwrite it.

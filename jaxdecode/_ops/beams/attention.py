@@ -6,7 +6,7 @@ from typing import Annotated
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, ShapeDtypeStruct, lax
+from jax import Array, lax
 
 from jaxdecode._core.checks import as_array, as_int32, as_logits, require
 from jaxdecode._core.placement import run_sharded, spec_of
@@ -14,8 +14,6 @@ from jaxdecode._core.types import AnyArray, Flags, Nested, Numbers
 from jaxdecode._ffi import Implementation, Kernel, check_implementation
 
 _HEAD_SIZES = (64, 128)
-# A block of the kernel takes 16 queries. Past this many slots, several blocks share them.
-_TILE, _BLOCK_SLOTS, _MOST_SPLITS = 16, 2048, 32
 
 
 def _dot(axes: str, a: Array, b: Array) -> Array:
@@ -56,19 +54,7 @@ def _twin(
     return [(mixed + _dot("...hkngs,...khsd->...knhgd", own, values)).astype(query.dtype)]
 
 
-def _scratch(
-    query: ShapeDtypeStruct, prompt_keys: ShapeDtypeStruct, keys: ShapeDtypeStruct, **_: object
-) -> list[ShapeDtypeStruct]:
-    beams, tokens, heads, group, size = query.shape
-    slots = prompt_keys.shape[1] + min(beams, -(-_TILE // (tokens * group))) * keys.shape[2]
-    splits = 1 if slots <= _BLOCK_SLOTS else min(2 * slots // _BLOCK_SLOTS, _MOST_SPLITS)
-    queries = beams * tokens * heads * group if splits > 1 else 1
-    return [ShapeDtypeStruct((queries, splits, size + 2), np.float32)]
-
-
-_ATTENTION = Kernel(
-    "shared_attention", results=lambda query, **_: [query], twin=_twin, scratch=_scratch
-)
+_ATTENTION = Kernel("shared_attention", results=lambda query, **_: [query], twin=_twin)
 
 
 def _by_entry(

@@ -20,7 +20,9 @@ SMALL = (jnp.bfloat16, 64, 2, 4, 1, 2, 3, 70, 9)
         SMALL,
         (jnp.float16, 128, 2, 3, 5, 2, 2, 301, 70),  # a beam's queries fall in two tiles
         (jnp.bfloat16, 128, 1, 19, 1, 1, 1, 33, 150),  # a tile holds many beams
-        (jnp.float16, 64, 2, 2, 2, 1, 3, 4100, 200),  # several blocks split the slots
+        (jnp.float16, 64, 2, 2, 2, 1, 3, 4100, 200),  # eight blocks share a tile
+        (jnp.bfloat16, 64, 3, 4, 1, 1, 4, 200, 40),  # two do
+        (jnp.bfloat16, 128, 70, 2, 1, 2, 1, 150, 20),  # the tiles alone fill a card
         (jnp.bfloat16, 64, 3, 1, 1, 1, 1, 0, 5),
         (jnp.float32, 10, 2, 3, 2, 2, 2, 7, 5),
     ],
