@@ -70,6 +70,7 @@ def _parser() -> _Parser:
     add = parser.add_argument_group("beam search").add_argument
     add("--beams", type=int, metavar="N", help="search with N beams, and print the best text")
     add("--length-penalty", type=float, metavar="X", help="higher favours longer (default: 1)")
+    add("--share-prompt", action="store_true", help="keep one copy of the prompt's cache")
 
     group = parser.add_argument_group("speculation, which gives the same text in fewer model calls")
     add = group.add_mutually_exclusive_group().add_argument
@@ -101,6 +102,8 @@ def _strategy_options(args: argparse.Namespace) -> dict[str, Any]:
         raise ValueError("--num-drafts needs --lookup or --draft-model")
     if given("slots") and not given("prompts"):
         raise ValueError("--slots needs --prompts")
+    if args.share_prompt and not given("beams"):
+        raise ValueError("--share-prompt needs --beams")
     shared = given("max_new_tokens", "repetition_penalty", "implementation")
     sampling, search = given(*_SAMPLING_ONLY), given("length_penalty")
     if args.beams is None:
@@ -186,7 +189,8 @@ def _prepare(args: argparse.Namespace) -> tuple[Job, Tokenizer, list[str]]:
     num_drafts = args.num_drafts or (
         _MODEL_DRAFTS if draft else _LOOKUP_DRAFTS if args.lookup else 0
     )
-    job = Job(model, draft, strategy, prompts, jax.random.key(args.seed % 2**32), num_drafts)
+    key = jax.random.key(args.seed % 2**32)
+    job = Job(model, draft, strategy, prompts, key, num_drafts, args.share_prompt)
     for each in filter(None, (model, draft)):
         each.config.check_room(prompts.shape[1], job.room)
     width = model.config.vocab_size

@@ -24,6 +24,7 @@ class Job:
     prompts: np.ndarray
     key: Array
     num_drafts: int = dataclasses.field(metadata={"static": True})
+    share_prompt: bool = dataclasses.field(metadata={"static": True})
 
     @property
     def room(self) -> int:
@@ -57,9 +58,7 @@ class Job:
             )
 
         drafts = self.draft and self.draft.prefill(self.prompts, self.room)[0]
-        prefilled = self.model.prefill(
-            self.prompts, self.room, share_prompt=self.strategy.width > 1
-        )
+        prefilled = self.model.prefill(self.prompts, self.room, share_prompt=self.share_prompt)
         return _timed(loop, self, *prefilled, drafts)
 
     def decode_queue(self, slots: int, progress: bool) -> tuple[jd.Generation, float]:

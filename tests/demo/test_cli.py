@@ -65,7 +65,7 @@ def demo(folder, capsys):
             ),
         ),
         (
-            "--beams 3 --length-penalty 2",
+            "--beams 3 --length-penalty 2 --share-prompt",
             lambda **shared: jd.BeamSearch(num_beams=3, num_return=1, length_penalty=2, **shared),
         ),
     ],
@@ -162,6 +162,7 @@ def test_a_schema_file_saved_on_windows_and_an_ascii_terminal(folder, tmp_path):
         (["--beams", "0"], "num_beams"),
         (["--beams", "2", "--top-k", "5"], "--top-k is for sampling"),
         (["--length-penalty", "2"], "needs --beams"),
+        (["--share-prompt"], "--share-prompt needs --beams"),
         (["--regex", "a", "--json-schema", "b"], "not allowed with"),
         (["--regex", "(a"], "(a"),
         (["--json-schema", "absent.json"], "absent.json"),
