@@ -51,6 +51,15 @@ class BannedSequences(History):
             raise ValueError(f"sequences must not be empty, but sequence {lengths.argmin()} is")
         self._lists = Lists.of_ragged(tokens, lengths)
 
+    def __setstate__(self, fields: dict[str, object]) -> None:
+        if "_aligned" in fields:  # Older pickles hold `[S, L]`, padded on the left.
+            ids = np.asarray(fields.pop("_aligned"))
+            fields |= {
+                "_lists": Lists.of_ragged(ids[ids >= 0], (ids >= 0).sum(1)),
+                "_listed": False,
+            }
+        vars(self).update(fields)
+
     @property
     def _per_entry(self) -> bool:
         return self._listed

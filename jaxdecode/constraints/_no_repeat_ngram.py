@@ -31,8 +31,9 @@ class NoRepeatNgram(History):
       n: a static int, or a list with one for each entry, where None or 0 bans nothing.
     """
 
-    _sizes: AnyArray | None  # [B], if each entry has its own. `n` is then the most that fits.
-    n: int = static()
+    # [B], if each entry has its own. `n` is then the most that fits. Older pickles lack it.
+    _sizes: AnyArray | None = None
+    n: int = static(default=1)
     _implementation: Implementation = static(default=None)
 
     def __init__(self, n: Numbers) -> None:

@@ -1,5 +1,6 @@
 """The kernels and twins of `NoRepeatNgram` and `BannedSequences`, on long texts and long lists."""
 
+import pickle
 import re
 
 import jax
@@ -118,3 +119,17 @@ def test_a_request_may_repeat_the_shared_constraint(implementation):
     sampler = jd.Sampler(constraint=BannedSequences([[3]]), **options)
     sampler, state = sampler.admit(sampler.init(2, 4), [1], constraint=BannedSequences([[3]]))
     assert sampler.step(state, np.tile(np.arange(4.0), (2, 1))).tokens.tolist() == [2, 2]
+
+
+@pytest.mark.parametrize(
+    ("kind", "fields", "banned"),
+    [
+        (NoRepeatNgram, {"n": 2}, {4}),
+        (BannedSequences, {"_aligned": np.array([[-1, 7], [3, 5], [4, 6]], np.int32)}, {5, 7}),
+    ],
+)
+def test_the_first_releases_pickles_load(kind, fields, banned):
+    old = object.__new__(kind)
+    vars(old).update(fields)
+    allowed, _ = masks_along(pickle.loads(pickle.dumps(old)), [[3, 4, 3]], 8)
+    assert ids(~allowed[0, 3]) == banned
