@@ -30,6 +30,12 @@ class PerEntry:
 
     It is neither tiled nor reordered, so the model must find each row's entry along `axis`: with K
     rows to an entry, that of row `r` is `r // K`.
+
+    Example:
+        >>> state = {"prompt": jnp.array([7, 8]), "own": jnp.array([1, 2])}
+        >>> state = jd.runtime.tile_beams(state, 2, axes={"prompt": jd.PerEntry(0), "own": 0})
+        >>> state["prompt"].tolist(), state["own"].tolist()
+        ([7, 8], [1, 1, 2, 2])
     """
 
     axis: int = 0

@@ -44,7 +44,8 @@ class BeamSearch(Strategy[BeamState]):
         pad_id: Fills the output after a hypothesis's end.
         num_return: How many hypotheses to return. None returns all K.
         length_penalty, length_offset: A hypothesis of L tokens scores
-            `sum / ((length_offset + L) / (length_offset + 1)) ** length_penalty`.
+            `sum / ((length_offset + L) / (length_offset + 1)) ** length_penalty`. The penalty is
+            from -1000 to 1000.
         early_stopping: When an entry with K finished hypotheses is done. True: at once. False:
             when its best live beam, scored at its present length, does not beat the worst of
             them. "never": the same, but scored at `max_new_tokens` if the penalty is positive.
@@ -54,6 +55,14 @@ class BeamSearch(Strategy[BeamState]):
         constraint: One of `jaxdecode.constraints`, or any pytree with their four methods.
         processor: `processor(logprobs[rows, V], state) -> logprobs`, with a `BeamState`. Its
             result is not normalised again.
+
+    Example:
+        >>> table = jnp.log(jnp.array([[0.55, 0.45], [0.01, 0.99]]))  # the logits after each token
+        >>> def step_fn(state, tokens, step):
+        ...     return state, table[tokens]
+        >>> search = jd.BeamSearch(num_beams=2, max_new_tokens=2)
+        >>> jd.generate(search, step_fn, None, table[:1]).tokens.tolist()  # greedy gives [0, 0]
+        [[[1, 1], [0, 0]]]
     """
 
     num_beams: int | Sequence[int] = static()

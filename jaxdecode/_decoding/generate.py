@@ -50,7 +50,9 @@ def generate(
         model_state: Any pytree of arrays, such as a KV cache.
         logits: `[B, V]`, for the first token.
         key: One key, or one for each entry. Step `t` draws with `jax.random.fold_in(key, t)`.
-        prompt: Token ids `[B, L]` for penalties and constraints. Negative ids are padding.
+            Beam search and `temperature=0` need none.
+        prompt: Token ids `[B, L]`, which only penalties, constraints and the processor see.
+            Negative ids are padding.
         prompt_mask: `[B, L]`, False on padding.
         state_axes: Where each leaf of `model_state` has its batch axis, as `axes` in
             `reorder_beams`: a prefix tree of ints, None, `Tiled`, `PerEntry` and `KVCache`.
@@ -63,6 +65,14 @@ def generate(
 
     Returns:
         A `Generation`, with the model's last state.
+
+    Example:
+        >>> def step_fn(state, tokens, step):  # a model that counts
+        ...     return state, jax.nn.one_hot(tokens + 1, 10)
+        >>> greedy = jd.Sampler(max_new_tokens=5, temperature=0, eos_id=7)
+        >>> out = jd.generate(greedy, step_fn, None, jax.nn.one_hot(jnp.array([1, 6]), 10))
+        >>> out.tokens.tolist(), out.lengths.tolist()
+        ([[1, 2, 3, 4, 5], [6, 7, 0, 0, 0]], [5, 2])
     """
     if not isinstance(strategy, Strategy):
         raise TypeError(f"strategy must be a Sampler or a BeamSearch, got {strategy!r:.60}")

@@ -69,6 +69,16 @@ def generate_many(
 
     Returns:
         A `Generation` in the queue's order, with `model_calls` and no `model_state`.
+
+    Example:
+        >>> def prefill_fn(prompts):  # a model that counts
+        ...     return None, jax.nn.one_hot(prompts[:, -1] + 1, 10)
+        >>> def extend_fn(state, tokens, start):
+        ...     return state, jax.nn.one_hot(tokens + 1, 10)
+        >>> greedy = jd.Sampler(max_new_tokens=3, temperature=0, eos_id=7)
+        >>> out = jd.generate_many(greedy, prefill_fn, extend_fn, [[1], [5, 6], [5]], slots=2)
+        >>> out.tokens.tolist()
+        [[2, 3, 4], [7, 0, 0], [6, 7, 0]]
     """
     check_sampler(sampler)
     ids = arguments.left_padded("prompts", prompts)

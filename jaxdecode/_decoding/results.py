@@ -13,7 +13,17 @@ from jaxdecode._core.types import PyTree
 
 
 class FinishReason(enum.IntEnum):
-    """Why a sequence ended. Where several reasons hold, EOS wins, then STOP, then LENGTH."""
+    """Why a sequence ended. Where several reasons hold, EOS wins, then STOP, then LENGTH.
+
+    Attributes:
+        RUNNING: It has not ended. Only a loop of your own can give this.
+        EOS: It ends with an EOS id.
+        LENGTH: It used up `max_new_tokens`, or its `max_lengths`.
+        STOP: It ends with a stop sequence, or it completed its constraint.
+        INVALID: It met NaN logits, a bad option in a JAX array, or no allowed token. A sample keeps
+            the tokens before that. Where a search has no hypothesis to give, it has length 0 and
+            score `-inf`.
+    """
 
     RUNNING = 0
     EOS = 1
@@ -29,8 +39,8 @@ class Generation:
     Attributes:
         tokens: The generated tokens alone, EOS included, then `pad_id`.
         lengths: The number of tokens in each sequence.
-        logprobs: Under the distribution sampled from. 0 on padding.
-        raw_logprobs: The model's own. None for beam search.
+        logprobs: Under the distribution sampled from, or as the search scored them. 0 on padding.
+        raw_logprobs: The model's own, before every option but `vocab_size`. None for beam search.
         scores: The summed `logprobs`, length-normalised for beam search.
         finish_reason: Values of `FinishReason`.
         model_state: From `generate`, the state after the last model call. With beams it belongs to

@@ -32,17 +32,20 @@ class Sampler(Settings, Strategy[SamplerState]):
     None turns an option off. The order is processor, penalties, bias, constraint, filters.
 
     Args:
-        max_new_tokens: T, the width of the output.
+        max_new_tokens: T, the width of the output. It may be 0.
         eos_id: One id, a set of ids, or a set for each entry as `[B, E]` padded with -1.
-        pad_id: Fills the output after a sequence's end.
+        pad_id: Fills the output after a sequence's end, and is the model's input from then on. It
+            may be a real token.
         num_samples: N sequences for each entry, as an axis after the batch's.
         temperature, top_k, top_p, min_p, bias, vocab_size, mode, implementation: As for `sample`.
         top_p_decay, top_p_min, top_p_reset_id: After each token `top_p` is multiplied by the
-            decay, down to the minimum. A reset id, given as `eos_id` is, restores it.
+            decay, down to the minimum. A reset id, given as `eos_id` is, restores it. A `top_p` of
+            None starts from 1.
         repetition_penalty, presence_penalty, frequency_penalty: As for `apply_penalties`.
         constraint: One of `jaxdecode.constraints`, or any pytree with their four methods.
         stop_sequences: Lists of tokens, or `[S, L]` or `[B, S, L]` padded with -1. A row whose
-            generated tokens end with one stops, and keeps it.
+            generated tokens end with one stops, and keeps it. `MinNewTokens` holds back only EOS,
+            so a stop sequence can end a row before that minimum.
         max_lengths: Each entry's own token budget, capped by `max_new_tokens`.
         processor: `processor(logits[rows, V], state) -> logits`, with a `SamplerState`.
         top_logprobs: Records this many of the model's most probable tokens at each step. Static.
@@ -50,6 +53,14 @@ class Sampler(Settings, Strategy[SamplerState]):
             as a trainer computes them: at the temperature, with no other option. Static.
         kept_tokens: Records up to this many of the tokens that each step drew from, for `score` to
             replay. Static.
+
+    Example:
+        >>> sampler = jd.Sampler(max_new_tokens=2, top_k=1, presence_penalty=9)
+        >>> state = sampler.init(batch_size=1, logits_width=3, key=jax.random.key(0))
+        >>> while not state.done.all():
+        ...     state = sampler.step(state, jnp.array([[1.0, 3.0, 2.0]]))
+        >>> sampler.finalize(state).tokens.tolist()
+        [[1, 2]]
     """
 
     processor: Callable[[Array, SamplerState], Array] | None = None

@@ -58,6 +58,15 @@ def speculate(
 
     Returns:
         A `Generation`, with the model's last state and the number of `model_calls`.
+
+    Example:
+        >>> def extend_fn(state, tokens, start):  # a model that counts to 2, again and again
+        ...     return state, jax.nn.one_hot((tokens + 1) % 3, 3)
+        >>> greedy, drafter = jd.Sampler(max_new_tokens=7, temperature=0), jd.drafters.Lookup(2)
+        >>> logits, prompt = jnp.eye(3)[:1], [[0, 1, 2]]
+        >>> out = jd.speculate(greedy, extend_fn, None, logits, drafter=drafter, prompt=prompt)
+        >>> out.tokens.tolist(), int(out.model_calls)
+        ([[0, 1, 2, 0, 1, 2, 0]], 2)
     """
     check_sampler(sampler)
     logits = arguments.as_first_logits(logits)

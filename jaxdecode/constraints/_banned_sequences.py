@@ -33,6 +33,15 @@ class BannedSequences(History):
     Args:
       sequences: lists of token ids, or `[S, L]` padded on the right with -1. A list of those, or
         `[B, S, L]`, gives each entry its own, and None in it bans nothing.
+
+    Example:
+        >>> def step_fn(logits, tokens, step):  # a model that always prefers the lower id
+        ...     return logits, logits
+        >>> logits = jnp.array([[3.0, 2.0, 1.0]])
+        >>> bans = jd.constraints.BannedSequences([[0, 0], [1]])
+        >>> greedy = jd.Sampler(max_new_tokens=4, temperature=0, constraint=bans)
+        >>> jd.generate(greedy, step_fn, logits, logits).tokens.tolist()
+        [[0, 2, 0, 2]]
     """
 
     _lists: Lists

@@ -29,6 +29,14 @@ class NoRepeatNgram(History):
 
     Args:
       n: a static int, or a list with one for each entry, where None or 0 bans nothing.
+
+    Example:
+        >>> def step_fn(logits, tokens, step):  # a model that always prefers the lower id
+        ...     return logits, logits
+        >>> logits, bans = jnp.array([[3.0, 2.0, 1.0]]), jd.constraints.NoRepeatNgram(2)
+        >>> greedy = jd.Sampler(max_new_tokens=5, temperature=0, constraint=bans)
+        >>> jd.generate(greedy, step_fn, logits, logits).tokens.tolist()
+        [[0, 0, 1, 0, 2]]
     """
 
     # [B], if each entry has its own. `n` is then the most that fits. Older pickles lack it.

@@ -65,7 +65,18 @@ class Cache:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Model:
-    """A Llama, Qwen or GPT-NeoX model. It is a pytree: pass it to `jit` as an argument."""
+    """A Llama, Qwen or GPT-NeoX model. It is a pytree: pass it to `jit` as an argument.
+
+    Example:
+        >>> from jaxdecode.demo import Model
+        >>> config = {"model_type": "llama", "vocab_size": 20, "hidden_size": 8}
+        >>> config |= {"intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+        >>> model = Model.random(config, jax.random.key(0))  # or Model.load(name), for real weights
+        >>> cache, logits = model.prefill(jnp.array([[4, 7]]), max_new_tokens=3)
+        >>> greedy = jd.Sampler(max_new_tokens=3, temperature=0)
+        >>> jd.generate(greedy, model.step, cache, logits).tokens.shape
+        (1, 3)
+    """
 
     weights: Weights = dataclasses.field(repr=False)
     config: Config = dataclasses.field(metadata={"static": True})

@@ -60,11 +60,15 @@ def apply_bitmask(
             `i // 32` is set where token `i` is allowed. Tokens beyond a short mask are banned, and
             spare words are ignored.
         indices: int `[N]`, the rows of 2-D logits to mask, row `r` by mask row `r`. The mask may
-            then have spare rows. An index out of range is skipped.
+            then have spare rows. An index out of range is skipped, a negative one too.
         implementation: "cuda", "xla", or None to choose by platform.
 
     Returns:
         An array with the shape and dtype of `logits`. Allowed logits keep their bits.
+
+    Example:
+        >>> jd.apply_bitmask([1.0, 2.0, 3.0], [0b101]).tolist()
+        [1.0, -inf, 3.0]
     """
     x, mask, selected = as_logits(logits), as_bitmask(bitmask), None
     if indices is not None:
@@ -76,7 +80,12 @@ def apply_bitmask(
 
 
 def pack_bitmask(allowed: Flags) -> Array:
-    """Packs bool `[..., V]` into int32 `[..., ceil(V / 32)]`. The spare bits are 0."""
+    """Packs bool `[..., V]` into int32 `[..., ceil(V / 32)]`. The spare bits are 0.
+
+    Example:
+        >>> jd.pack_bitmask([True, False, True]).tolist()
+        [5]
+    """
     array = as_array("allowed", allowed)
     if array.dtype != bool:
         raise TypeError(f"allowed must hold booleans, got dtype {array.dtype}")
@@ -91,5 +100,10 @@ def pack_bitmask(allowed: Flags) -> Array:
 
 
 def unpack_bitmask(bitmask: Bitmask, vocab_size: int) -> Array:
-    """Unpacks `[..., words]` into bool `[..., vocab_size]`, False beyond a short mask."""
+    """Unpacks `[..., words]` into bool `[..., vocab_size]`, False beyond a short mask.
+
+    Example:
+        >>> jd.unpack_bitmask([0b101], vocab_size=4).tolist()
+        [True, False, True, False]
+    """
     return allowed_by(jnp.asarray(as_bitmask(bitmask)), static_int("vocab_size", vocab_size, 0))

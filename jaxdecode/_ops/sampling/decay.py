@@ -36,12 +36,16 @@ def decay_top_p(
         initial: The value after a reset.
         decay: From 0 to 1, or None for no decay.
         minimum: From 0 to 1, or None for no floor.
-        reset_id: One id, a set `[E]` for all rows, a set for each row `[..., E]` padded with -1,
-            or None.
+        reset_id: One id, a set `[E]` for all rows, a set for each row `[..., E]` padded with -1
+            or as lists, or None.
 
     Returns:
         float32 `[...]`. A row with a bad value in a JAX array is NaN, which `sample` reports as
         invalid.
+
+    Example:
+        >>> jd.decay_top_p(0.5, [4, 7], initial=1.0, decay=0.5, minimum=0.125, reset_id=7).tolist()
+        [0.25, 1.0]
     """
     tokens = jnp.asarray(as_int32("token", token))
     current, initial = TOP_P.check(as_float32("top_p", top_p)), as_float32("initial", initial)

@@ -84,13 +84,17 @@ def apply_penalties(
         generated: int `[..., T]`. Negative ids are padding, and ids from V on are ignored.
         prompt: int `[..., P]`, likewise. Only `repetition` sees it.
         repetition: Divides a positive logit and multiplies a negative one, once for each distinct
-            token of `generated` and `prompt`.
+            token of `generated` and `prompt`. It must be above 0. All three must be finite.
         presence: Subtracted once from each distinct token of `generated`.
         frequency: Subtracted for each occurrence in `generated`.
         implementation: "cuda", "xla", or None to choose by platform.
 
     Returns:
         float32 `[..., V]`.
+
+    Example:
+        >>> jd.apply_penalties([2.0, -2.0, 1.0], [0, 0, 1], presence=1, frequency=0.5).tolist()
+        [0.0, -3.5, 1.0]
     """
     check_implementation(implementation)
     x = as_logits(logits)

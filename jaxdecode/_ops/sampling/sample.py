@@ -21,8 +21,10 @@ class Sample:
 
     Attributes:
         token: The id drawn, int32. It is 0 in an invalid row.
-        logprob: The token's log-probability under the distribution sampled from.
-        raw_logprob: Its log-probability before any bias, mask, temperature or filter.
+        logprob: The token's log-probability under the distribution sampled from. It is 0 in a
+            greedy row.
+        raw_logprob: Its log-probability before any bias, mask, temperature or filter:
+            `log_softmax(logits[..., :vocab_size])[token]`.
         valid: False where nothing could be drawn. Both log-probabilities are then NaN.
     """
 
@@ -80,6 +82,10 @@ def filter_logits(
     Returns:
         float32 `[..., V]`: `(logits + bias) / temperature` where kept and `-inf` elsewhere. A
         greedy row keeps its best logit, undivided. An invalid row is NaN.
+
+    Example:
+        >>> jd.filter_logits([1.0, 4.0, 3.0], temperature=2, top_k=2).tolist()
+        [-inf, 2.0, 1.5]
     """
     operands = _operands(
         logits, temperature, top_k, top_p, min_p, bias=bias, bitmask=bitmask, vocab_size=vocab_size
@@ -109,17 +115,28 @@ def sample(
     Args:
         key: One PRNG key, or one a row.
         logits: `[..., V]` in float32, bfloat16 or float16.
-        bias: `[V]` or `[..., V]`, added to the logits, or a dict from id to value.
+        bias: `[V]` or `[..., V]`, added to the logits, or a dict from id to value. The sum is
+            in float32. A dict stands for `[V]`, alone or inside lists, and `-inf` bans a token.
         bitmask: int32 or uint32 `[..., ceil(V / 32)]`, as from `pack_bitmask`.
         vocab_size: Ids from here on are padding, and are never drawn.
-        temperature: Divides the logits. Zero is greedy.
-        top_k: Keeps exactly the best k, ties going to the lower id. Zero or less is off.
+        temperature: Divides the logits. Zero is greedy, and so is a value so small that the best
+            logit overflows. One above 1e30 counts as 1e30.
+        top_k: Keeps exactly the best k, ties going to the lower id. Zero or less is off, and
+            so is V or more.
         top_p: Keeps a token if the probability ranked ahead of it, after top-k, is less than this.
-        min_p: Keeps a token if it is at least this many times as probable as the best.
+            1 or more is off, and 0 or less is greedy.
+        min_p: Keeps a token if it is at least this many times as probable as the best. From 0
+            to 1.
         mode: `"high"` draws finer noise, for tokens rarer than one in ten million. `"fast"` is as
             fine, and several times quicker on a GPU where no filter is set. Both give the same
             distribution as `"low"`, but other tokens than `jax.random.categorical`'s.
         implementation: `"cuda"`, `"xla"`, or None for the kernel wherever it can run.
+
+    Example:
+        >>> logits = jnp.log(jnp.array([[0.1, 0.6, 0.3], [0.5, 0.1, 0.4]]))
+        >>> drawn = jd.sample(jax.random.key(0), logits, temperature=0.8, top_p=0.3)
+        >>> drawn.token.tolist(), drawn.logprob.tolist()  # each row keeps only its best token
+        ([1, 0], [0.0, 0.0])
     """
     return draw(
         key,

@@ -101,6 +101,10 @@ def softmax(
 
     Returns:
         float32 `[..., V]`. A greedy row puts all its mass on its best token. An invalid row is NaN.
+
+    Example:
+        >>> jd.softmax([2.0, 2.0, 9.0], vocab_size=2).tolist()
+        [0.5, 0.5, 0.0]
     """
     logits = as_logits(logits)
     rows, width = logits.shape[:-1], logits.shape[-1]

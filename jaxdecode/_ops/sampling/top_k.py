@@ -39,6 +39,11 @@ def top_k(x: Logits, k: int, *, implementation: Implementation = None) -> tuple[
 
     Returns:
         The values, `[..., k]` in `x`'s dtype, and their int32 indices.
+
+    Example:
+        >>> values, ids = jd.top_k([1.0, 5.0, 3.0, 5.0], 3)
+        >>> values.tolist(), ids.tolist()
+        ([5.0, 5.0, 3.0], [1, 3, 2])
     """
     x = as_logits(x, "x")
     k = static_int("k", k, 0, min(x.shape[-1], MAX_K))
