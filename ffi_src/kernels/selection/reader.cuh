@@ -177,18 +177,22 @@ class Reader {
   }
 
   // A warp's: the largest that Edit and Ban would leave of raw logits, in a row with no adjustment.
-  // Penalties nearly always lower a token, and then matter only in a group whose best they touch.
+  // Penalties nearly always lower a token, and then only one above all the untouched matters.
   JD_INLINE float LargestEdited(uint32_t tile, uint32_t mask_word, uint32_t seen_word,
                                 const Group& x, float raw_largest) const {
     const uint32_t allowed = has_mask() ? LaneBits(mask_word) : ~0u, seen = LaneBits(seen_word);
-    const uint32_t listed = edits_.Listed<kVectorRun>(tile, Lane()),
-                   rest = allowed & ~seen & ~listed;
+    const uint32_t listed = edits_.Listed<kVectorRun>(tile, Lane());
+    const uint32_t rest = allowed & ~seen & ~listed;
     float largest = LargestOf(x, [&](auto use) {
 #pragma unroll
       for (int i = 0; i < kGroup; ++i) use(i, rest >> i & 1);
     });
-    const bool beaten = largest == raw_largest && edits_.penalties.never_raise();
-    ForValues(tile, Lane(), allowed & (beaten ? listed : seen | listed),
+    uint32_t rivals = edits_.penalties.never_raise() ? 0 : ~0u;
+    if (seen && largest != raw_largest) {
+#pragma unroll
+      for (int i = 0; i < kGroup; ++i) rivals |= !(x[i] <= largest) << i;
+    }
+    ForValues(tile, Lane(), allowed & (listed | (seen & rivals)),
               [&](uint32_t, float value) { largest = MaxOrNan(largest, value); });
     return largest;
   }
