@@ -21,7 +21,6 @@ class Draw {
   // The best score that this thread has found, with its token, and that token's value.
   JD_INLINE MaxKey best() const { return best_; }
   JD_INLINE float best_value() const { return best_value_; }
-  JD_INLINE bool fast() const { return noise_.mode == Mode::kFast; }
 
   // The row's best token is always kept, and scores this at least.
   JD_INLINE void Restart() { best_ = {}, reach_ = Reach(top_score_ + kLowestNoise); }
@@ -79,25 +78,17 @@ class Draw {
     return !(least * 0x1.ffcp-33f > WinningTail(top) + 0x1p-22f);
   }
 
-  // MayWin for fast noise, with a bit for the lane's group in each of some tiles.
-  template <int kRun, int kCount>
-  JD_INLINE uint32_t LeadersMayWin(const uint32_t (&tiles)[kCount],
-                                   const float (&tops)[kCount]) const {
-    uint32_t bits = 0;
-    // A group with shorter runs than a family's has half of each of two families.
-#pragma unroll 1
-    for (int element = 0; element < Noise::kFamilyRun; element += kRun) {
-      uint32_t ids[kCount];
-      uint2 hashes[kCount];
-      for (int i = 0; i < kCount; ++i) ids[i] = TokenId<kRun>(tiles[i], element);
-      noise_.HashFamilies(ids, hashes);
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) {
-        bits |= !(hashes[i].x * (0x1.ffcp-33f / kGroup) > WinningTail(tops[i])) << i;
-      }
-    }
-    return bits;
+  // The largest tail with which the row's best token would reach `score`. The slack covers every
+  // rounding. Where scores are too large for that, nothing is skipped.
+  JD_INLINE float Reach(float score) const {
+    const float slack = 1e-3f + fabsf(top_score_) * 0x1p-20f;
+    return fabsf(top_score_) < 0x1p19f ? Exp2((top_score_ - score + slack) * kLog2E) : INFINITY;
   }
+
+  // The largest with which a token of this value would reach the score to beat.
+  JD_INLINE float WinningTail(float value) const { return masses_.Ratio(value) * reach_; }
+  // No token below this value reaches that score with `tail` or more.
+  JD_INLINE float LowestWinning(float tail) const { return masses_.ValueAt(tail / reach_); }
 
  private:
   static constexpr float kLowestNoise = -4.5f;  // -log(-log(FLT_MIN)) is -4.47
@@ -109,15 +100,6 @@ class Draw {
 #pragma unroll
     for (int i = 1; i < kCount; ++i) value = i == index ? values[i] : value;
     return value;
-  }
-
-  JD_INLINE float WinningTail(float value) const { return masses_.Ratio(value) * reach_; }
-
-  // The largest tail with which the row's best token would reach `score`. The slack covers every
-  // rounding. Where scores are too large for that, nothing is skipped.
-  JD_INLINE float Reach(float score) const {
-    const float slack = 1e-3f + fabsf(top_score_) * 0x1p-20f;
-    return fabsf(top_score_) < 0x1p19f ? Exp2((top_score_ - score + slack) * kLog2E) : INFINITY;
   }
 
   const Noise& noise_;

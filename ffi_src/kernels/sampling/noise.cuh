@@ -53,12 +53,18 @@ struct Noise {
     Threefry(key, hashes);
   }
 
-  // The hashes of the tokens' families.
+  // Lowers each of `least` to a fast tail that no token of that id's family is under.
   template <int kCount>
-  JD_INLINE void HashFamilies(const uint32_t (&ids)[kCount], uint2 (&hashes)[kCount]) const {
+  JD_INLINE void BoundFamilies(const uint32_t (&ids)[kCount], float (&least)[kCount]) const {
+    uint2 hashes[kCount];
 #pragma unroll
     for (int i = 0; i < kCount; ++i) hashes[i] = FamilyIndex(ids[i]);
     Threefry(key, hashes);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      // The margin covers the roundings of a tail.
+      least[i] = fminf(least[i], fmaf(hashes[i].x, 0x1.ffcp-33f / kGroup, 0x1p-71f));
+    }
   }
 
   // A uniform tail's first 32 bits, or a little less.
@@ -105,8 +111,8 @@ struct Noise {
   JD_INLINE static float Exponential(float uniform) { return -log1pf(-uniform); }
 
   JD_RARE float FastTail(uint32_t id, float uniform) const {
-    uint2 family[1];
-    HashFamilies({id}, family);
+    uint2 family[1] = {FamilyIndex(id)};
+    Threefry(key, family);
     const uint32_t leader = family[0].y % kGroup;
     const float least = Exponential(Uniform({family[0].x, family[0].y - leader})) / kGroup;
     const bool leads = (id & Offset<kFamilyRun>(kGroup - 1)) == Offset<kFamilyRun>(leader);

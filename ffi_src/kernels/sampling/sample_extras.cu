@@ -103,7 +103,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
 cudaError_t LaunchSampleExtras(const SampleExtrasArgs& args, int64_t rows, cudaStream_t stream) {
   return WithFloatType(args.filter.logits.type, [&](auto type) {
     return LaunchTeams(SampleExtrasKernel<decltype(type)>, sizeof(SampleStorage), rows,
-                       SampleWork(args.filter), stream, args);
+                       SampleWork(args), stream, args);
   });
 }
 

@@ -4,7 +4,7 @@
 // values' if there is no filter. Idle warps merge them while the first one finds the top.
 #pragma once
 
-#include "kernels/sampling/draw.cuh"
+#include "kernels/sampling/fast_draw.cuh"
 #include "kernels/sampling/sample.h"
 #include "kernels/selection/distribution.cuh"
 #include "kernels/selection/filter.cuh"
@@ -67,25 +67,6 @@ JD_INLINE uint32_t Sieve(SearchStorage& shared, Key floor, const Draw& draw) {
   return losers;
 }
 
-// Sieve, for fast noise. It takes one hash for a whole group, so every tile is tried.
-template <typename T>
-JD_INLINE uint32_t SieveByLeaders(SearchStorage& shared, const Draw& draw) {
-  const Units units(shared.row());
-  uint32_t winners = 0;
-#pragma unroll 1
-  for (int slot = 0; units.FirstTile(slot) < units.tiles; slot += kSummaryBatch) {
-    float tops[kSummaryBatch];
-    for (int i = 0; i < kSummaryBatch; ++i) tops[i] = shared.scan.maxima[SummaryOf(slot + i)];
-#pragma unroll 1
-    for (uint32_t next = 0; next < units.unit_tiles; ++next) {
-      uint32_t tiles[kSummaryBatch];
-      for (int i = 0; i < kSummaryBatch; ++i) tiles[i] = units.FirstTile(slot + i) + next;
-      winners |= draw.LeadersMayWin<Tokens<T>::kRun>(tiles, tops) << slot;
-    }
-  }
-  return ~winners;
-}
-
 // Draws from the tokens down to `last`. If their `mass` is zero it is added up on the way. If it is
 // known, a score to beat rules out most of them unseen. A peaked row gets one from its likeliest
 // tokens, which go first. Any other guesses one, and is drawn again if no token reaches it.
@@ -106,10 +87,7 @@ JD_INLINE Drawn DrawFromRow(SearchStorage& shared, Key last, Weight mass, const 
 #pragma unroll 1
   while (true) {
     draw.Demand(demanded);
-    const uint32_t losers = demanded == -INFINITY ? 0
-                            : draw.fast()         ? SieveByLeaders<T>(shared, draw)
-                            : flat                ? Sieve<T>(shared, range.lo, draw)
-                                                  : 0;
+    const uint32_t losers = flat && demanded > -INFINITY ? Sieve<T>(shared, range.lo, draw) : 0;
     Sum weighed;
     const auto offer = [&](const auto& batch) {
       uint32_t wanted = (1 << batch.kSize) - 1;
@@ -150,31 +128,47 @@ JD_INLINE Both<MaxKey, MaxKey> ScanWithTotals(SampleStorage& shared, const RowVi
   const Total unfiltered(shared.team, 1, tables.unfiltered, rate);
   const Total tempered(shared.team, 2, tables.tempered, rate);
   const bool needs_total = settings.NeedsTotal(), tempers = settings.temperature != 0;
-  // Where the values are the raw logits, the tempered sums serve as theirs.
-  const bool reuses = kExtras && !view.adjustment.active() && !view.mask;
+  // No sum is taken twice. The raw logits' may be their tempered ones, and those the values'.
+  const bool untempered = rate == kLog2E;
+  const bool reuses =
+      (kExtras || untempered) && !kEdited<T> && !view.adjustment.active() && !view.mask;
 
   Normaliser raw_sums;
   Moments tempered_sums;
   const auto observe = [&](Stage stage, const Group& x, float largest) {
     if (stage != Stage::kRaw) return;
-    raw_sums.Add(x, largest, kLog2E);
+    if (!kExtras || !untempered) raw_sums.Add(x, largest, kLog2E);
     if (kExtras && tempers) tempered_sums.Add(x, largest, rate);
-    if (kExtras && !tempers) tempered_sums.top = raw_sums.top;  // all that a greedy row needs
   };
   const auto finish = [&](int slot, Normaliser& sums) {
-    if (reuses) sums = tempered_sums;
+    if (kExtras && untempered) raw_sums = tempered_sums;
+    if (reuses) sums = kExtras ? tempered_sums : raw_sums;
     raw.Record(slot, raw_sums);
-    if (kExtras) tempered.Record(slot, tempered_sums);
-    if (needs_total) unfiltered.Record(slot, sums);
+    if (kExtras && tempers) tempered.Record(slot, tempered_sums);
+    if (needs_total && !reuses) unfiltered.Record(slot, sums);
     raw_sums = {}, tempered_sums = {};
   };
   const auto merge = [&](int warp) {
-    if (warp == 1) raw.MergeInto(shared.raw, shared.row());
-    if (warp == 2 && needs_total) unfiltered.MergeInto(shared.unfiltered, shared.row());
-    if (warp == 3 && kExtras) {
-      const Distribution merged = Unfiltered<T>(RawView(shared.row()), tempered.Merge(shared.row()),
-                                                settings.temperature, tables.tempered);
-      if (Lane() == 0) shared.tempered = merged;
+    const auto store = [&](auto& to, auto value) {
+      if (Lane() == 0) to = value;
+    };
+    const RowView& row = shared.row();
+    if (warp == 1) {
+      const Normaliser total = raw.Merge(row);
+      store(shared.raw, total);
+      if (reuses && !kExtras) store(shared.unfiltered, total);
+      if (kExtras && !tempers) {
+        // Where the values are the raw logits the token is their best, so its id needs no search.
+        store(shared.tempered, reuses ? Distribution::Greedy(LowestKey(total.top))
+                                      : Unfiltered<T>(RawView(row), {total}, 0, shared.raw_table));
+      }
+    }
+    if (warp == 2 && needs_total && !reuses) unfiltered.MergeInto(shared.unfiltered, row);
+    if (warp == 3 && kExtras && tempers) {
+      const Moments total = tempered.Merge(row);
+      store(shared.tempered,
+            Unfiltered<T>(RawView(row), total, settings.temperature, tables.tempered));
+      if (reuses) store(shared.unfiltered, total);
     }
   };
   const bool summed = (needs_total || settings.NeedsRowMass()) && !reuses;
@@ -242,18 +236,31 @@ JD_INLINE Sampled SampleRow(SampleStorage& shared, const SampleArgs& args, Scann
   const bool alone = kept.last > HighestKey(top);
   if (alone && !team::Leads()) return sampled;
 
+  const auto write_drawn = [&](Key key, float value, Weight mass) {
+    const float log_mass = logf(masses.ToRatio(mass));
+    write(IdOf(key), value, LogprobOf(value, top, settings.temperature, log_mass));
+  };
+  if (args.mode == Mode::kFast && !kept.listed && kept.ahead) {
+    const Winner own =
+        DrawFast<T>(shared, shared.noise, kept.last, kept.ahead, masses, settings.temperature);
+    if (own.key) write_drawn(own.key, own.value, kept.ahead);
+    return sampled;
+  }
   const detail::Drawn drawn =
       kept.listed ? detail::DrawFromList(shared, kept, alone, draw)
                   : detail::DrawFromRow<T>(shared, kept.last, kept.ahead, masses, draw);
-  if (draw.best().key != drawn.first.key) return sampled;
-  const float value = draw.best_value(), log_mass = logf(masses.ToRatio(drawn.second.weight));
-  write(IdOf(drawn.first.key), value, LogprobOf(value, top, settings.temperature, log_mass));
+  if (draw.best().key == drawn.first.key) {
+    write_drawn(drawn.first.key, draw.best_value(), drawn.second.weight);
+  }
   return sampled;
 }
 
-inline RowWork SampleWork(const FilterArgs& filter) {
+inline RowWork SampleWork(const SampleArgs& args) {
   // With neither top-k nor min-p, a few rows may have most of their tokens to go over again.
-  return {UsefulBlocks(filter.logits.width), !filter.numbers[kTopK] && !filter.numbers[kMinP]};
+  const auto& numbers = args.filter.numbers;
+  const bool even =
+      numbers[kTopK] || numbers[kMinP] || (args.mode == Mode::kFast && !numbers[kTopP]);
+  return {UsefulBlocks(args.filter.logits.width), !even};
 }
 
 template <typename T>
@@ -263,8 +270,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm) SampleKernel(const Sam
 
 template <typename T>
 cudaError_t LaunchSampleOf(const SampleArgs& args, int64_t rows, cudaStream_t stream) {
-  return LaunchTeams(SampleKernel<T>, sizeof(SampleStorage), rows, SampleWork(args.filter), stream,
-                     args);
+  return LaunchTeams(SampleKernel<T>, sizeof(SampleStorage), rows, SampleWork(args), stream, args);
 }
 
 }  // namespace jaxdecode::selection

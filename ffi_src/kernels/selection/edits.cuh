@@ -72,11 +72,16 @@ struct Edits {
     return bits;
   }
 
-  JD_RARE float operator()(uint32_t id, float logit, bool was_seen) const {
+  JD_INLINE float operator()(uint32_t id, float logit, bool was_seen) const {
     if (was_seen)
       logit = penalties(logit, places ? tallies[PlaceOf(id, tallies, places)].count : 1);
     const uint32_t i = FirstFrom(id);
     return i < listed && __ldg(ids + i) == id ? logit + __ldg(biases + i) : logit;
+  }
+
+  // The same as a call, where the code would be repeated for each token of a batch.
+  JD_RARE float Called(uint32_t id, float logit, bool was_seen) const {
+    return (*this)(id, logit, was_seen);
   }
 };
 

@@ -112,7 +112,9 @@ class Reader {
       for (int i = 0; i < kCount; ++i) seen[i] = seen_.From(ids[i]) & 1;
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
-        if (seen[i] || edits_.listed) values[i] = edits_(ids[i], values[i], seen[i]);
+        if (!seen[i] && !edits_.listed) continue;
+        values[i] = kCount == 1 ? edits_(ids[i], values[i], seen[i])
+                                : edits_.Called(ids[i], values[i], seen[i]);
       }
     }
     adjustment_.Apply<T>(AtIds<kCount>{ids}, values);

@@ -9,7 +9,7 @@
 
 namespace jaxdecode::selection {
 
-// This warp's units, by slot.
+// This warp's units, by slot. It takes the whole warp to construct them.
 struct Units {
   uint32_t tiles, unit_tiles, first, stride;
 

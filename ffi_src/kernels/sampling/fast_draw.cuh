@@ -1,0 +1,115 @@
+// The draw from a whole row with fast noise, in which one hash bounds a group.
+//
+// A summary's handicap is the least tail of its families over the ratio of its best value. None of
+// its tokens reaches a score unless the handicap is within that score's Draw::Reach. Each thread
+// rereads its summary of least handicap, and the team goes on until no other is within reach of the
+// best score. That takes a round or two, and a few dozen tokens need a hash of their own.
+#pragma once
+
+#include "kernels/sampling/draw.cuh"
+#include "kernels/selection/search_storage.cuh"
+
+namespace jaxdecode::selection {
+namespace detail {
+
+// A warp's: puts each summary's handicap and least tail in the room of the scan's sums.
+template <int kRun>
+JD_INLINE void FindHandicaps(SearchStorage& shared, const Noise& noise, const Masses& masses) {
+  const Units units(shared.row());
+#pragma unroll 1
+  for (int slot = 0; units.FirstTile(slot) < units.tiles; slot += kSummaryBatch) {
+    float least[kSummaryBatch];
+    for (float& tail : least) tail = INFINITY;
+    // A group with shorter runs than a family's has half of each of two families.
+    constexpr uint32_t kFamilies = Noise::kFamilyRun / kRun;
+#pragma unroll 1
+    for (uint32_t family = 0; family < units.unit_tiles * kFamilies; ++family) {
+      uint32_t ids[kSummaryBatch];
+      for (int i = 0; i < kSummaryBatch; ++i) {
+        ids[i] = TokenId<kRun>(units.FirstTile(slot + i) + family / kFamilies,
+                               family % kFamilies * kRun);
+      }
+      noise.BoundFamilies(ids, least);
+    }
+#pragma unroll
+    for (int i = 0; i < kSummaryBatch; ++i) {
+      const int summary = SummaryOf(slot + i);
+      shared.sums[summary] = {__fdividef(least[i], masses.Ratio(shared.scan.maxima[summary])),
+                              least[i]};
+    }
+  }
+}
+
+// A warp's: each lane's least handicap, negated, keyed by the slot. A NaN marks one that is done.
+JD_INLINE MaxKey NextSummary(SearchStorage& shared) {
+  MaxKey next;
+  ForSummaries(Units(shared.row()), shared.sums, [&](int slot, float2 handicap, bool real) {
+    next.Merge({real && !isnan(handicap.x) ? MakeKey(-handicap.x, slot) : 0});
+  });
+  return next;
+}
+
+// A warp's: offers the tokens down to `last` that could win, of each lane's `slot` if it is
+// `wanted`.
+template <typename T>
+JD_INLINE void OfferSummary(SearchStorage& shared, int slot, bool wanted, Range kept, Draw& draw) {
+  const Reader<T> reader(shared.row());
+  const Units units(shared.row());
+  const float least = wanted ? shared.sums[SummaryOf(slot)].y : 0;
+#pragma unroll 1
+  for (uint32_t i = 0; i < units.unit_tiles; ++i) {
+    const uint32_t tile = units.FirstTile(slot) + i;
+    const Key floor = LowestKey(fmaxf(draw.LowestWinning(least), ValueOf(kept.lo)));
+    uint32_t hits = wanted ? reader.Hits(tile, Lane(), Outside(floor, kept.hi)) : 0;
+#pragma unroll 1
+    for (; __any_sync(kAllLanes, hits); hits &= hits - 1) {
+      const uint32_t id = hits ? TokenId<Reader<T>::kVectorRun>(tile, __ffs(hits) - 1) : 0;
+      const float value = reader.Adjusted(id);
+      const bool offered =
+          hits && kept.Holds(MakeKey(value, id)) && !(least > draw.WinningTail(value));
+      if (__any_sync(kAllLanes, offered)) draw.Offer<1>({id}, {value}, offered);
+    }
+  }
+}
+
+}  // namespace detail
+
+// The best score with its token, in the one thread that found it. The others' key is zero.
+struct Winner {
+  Key key;
+  float value;
+};
+
+// Draws from the tokens down to `last`, which weigh `mass`. It first demands a likely score, and
+// begins again without that if no token reaches it.
+template <typename T>
+JD_RARE Winner DrawFast(SearchStorage& shared, const Noise& noise, Key last, Weight mass,
+                        Masses masses, float temperature) {
+  Draw draw(noise, masses, temperature);
+#pragma unroll 1
+  for (float demanded = draw.LikelyScore(mass);; demanded = -INFINITY, draw.Restart()) {
+    detail::FindHandicaps<Reader<T>::kVectorRun>(shared, noise, masses);
+    float score = demanded;
+    MaxKey next = detail::NextSummary(shared);
+    const auto within_reach = [&](MaxKey summary) {
+      return summary.key && -ValueOf(summary.key) <= draw.Reach(score);
+    };
+    Both<MaxKey, MaxKey> team;
+#pragma unroll 1
+    do {
+      draw.Demand(score);
+      const bool wanted = within_reach(next);
+      const int slot = wanted ? IdOf(next.key) : 0;
+      detail::OfferSummary<T>(shared, slot, wanted, {last, HighestKey(masses.top())}, draw);
+      if (wanted) shared.sums[SummaryOf(slot)].x = NAN;
+      next = detail::NextSummary(shared);
+      team = team::Reduce(shared.team, Both<MaxKey, MaxKey>{draw.best(), next});
+      if (team.first.key) score = fmaxf(score, ValueOf(team.first.key));
+    } while (within_reach(team.second));
+    if (demanded == -INFINITY || team.first.key >= LowestKey(demanded)) {
+      return {draw.best().key == team.first.key ? team.first.key : 0, draw.best_value()};
+    }
+  }
+}
+
+}  // namespace jaxdecode::selection
