@@ -44,6 +44,7 @@ def plot(rows: list[dict], card: str, path: Path) -> None:
     from matplotlib import pyplot
 
     usual = {"kind": "broad", "dtype": "bfloat16", "k": None, "allowed": None}
+    usual |= {"temperature": None, "seed": 0}
     sweeps = {"batch": usual | {"vocab": VOCAB}, "vocab": usual | {"batch": 32}}
     # The odd vocabulary would overprint its neighbour.
     shown = [row for row in rows if "cell" in row and row["cell"]["vocab"] != VOCAB - 1]

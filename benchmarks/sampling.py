@@ -32,6 +32,12 @@ _PLAIN = {
     "temperature": [plain_jax.categorical],
     "greedy": [plain_jax.greedy],
 }
+# Rows in which top-p keeps most tokens, and very many lie near its cut.
+_HARD_NUCLEI: list[dict[str, Any]] = [
+    {"temperature": 5.0},
+    {"kind": "untrained"},
+    {"kind": "equal", "allowed": 0.5},
+]
 _CHECKED_ROWS = 5
 
 
@@ -44,10 +50,14 @@ class Cell:
     dtype: str = "bfloat16"
     k: int | None = None
     allowed: float | None = None  # the share of tokens that a bitmask allows
+    temperature: float | None = None
+    seed: int = 0
 
     def __str__(self) -> str:
         parts = [f"batch {self.batch}", self.kind, f"V={self.vocab}", self.dtype]
         parts += [f"k={self.k}"] * bool(self.k) + [f"{self.allowed} allowed"] * bool(self.allowed)
+        parts += [f"temperature {self.temperature}"] * bool(self.temperature)
+        parts += [f"seed {self.seed}"] * bool(self.seed)
         return ", ".join(parts)
 
     def options(self) -> dict[str, Any]:
@@ -56,13 +66,16 @@ class Cell:
             turns = {name: [mode.get(name, off[name]) for mode in MODES.values()] for name in off}
             return {name: np.resize(values, self.batch) for name, values in turns.items()}
         options = MODES[self.mode] | ({"top_k": self.k} if self.k else {})
+        if self.temperature:
+            options["temperature"] = self.temperature
         if self.allowed:
             options["bitmask"] = workloads.bitmask(self.allowed, self.batch, self.vocab)
         return options
 
     @property
-    def has_peers(self) -> bool:
-        return self.mode != "mixed" and not self.allowed
+    def program(self) -> "Cell":
+        """Other logits run the same programs."""
+        return dataclasses.replace(self, kind="broad", seed=0)
 
 
 def _cells(quick: bool) -> list[Cell]:
@@ -76,7 +89,11 @@ def _cells(quick: bool) -> list[Cell]:
         cells += [Cell(both[0], b, k=k) for b, k in product((32, 256), (1, 256, 1024))]
         cells += [Cell(both[0], b, allowed=share) for b, share in product(BATCHES, (0.5, 0.0001))]
         cells += [Cell(both[0], batch, vocab=VOCAB - 1) for batch in BATCHES]
-        cells += [Cell(both[1], BATCHES[-1], "equal", allowed=0.5)]
+        for b, dtype in product(BATCHES[1:], dtypes):
+            usual = Cell("top-p", b, dtype=dtype)
+            cells += [dataclasses.replace(usual, **change) for change in _HARD_NUCLEI]
+        cells += [Cell(both[0], 32, "few", dtype=dtype) for dtype in dtypes]
+        cells += [Cell("top-p", b, seed=seed) for b, seed in product(BATCHES[1:], (1, 2, 3))]
         cells += [Cell("mixed", batch) for batch in BATCHES[1:]]
     return list(dict.fromkeys(cells))
 
@@ -90,7 +107,7 @@ def _compile(cell: Cell) -> dict[str, timing.Loop]:
     logits, options = jax.ShapeDtypeStruct((cell.batch, cell.vocab), cell.dtype), cell.options()
     calls = timing.CALLS if cell.batch <= 32 else timing.CALLS // 2
     loops = {"cuda": timing.Loop(_ours, logits, jax.device_put(options), calls=calls)}
-    forms: list[Callable[..., Any]] = _PLAIN[cell.mode] if cell.has_peers else []
+    forms: list[Callable[..., Any]] = [] if cell.allowed else _PLAIN.get(cell.mode, [])
     size = {"calls": 64, "unroll": 2} if cell.mode == "top-p" or cell.k else {"calls": calls}
     for form in forms:
         static = lambda key, x, form=form: form(key, x, *options.values())  # noqa: E731
@@ -124,25 +141,26 @@ def _check(name: str, token: Any, logits: np.ndarray, filtered: np.ndarray) -> N
 
 def run(quick: bool = False) -> Iterator[dict]:
     cells = _cells(quick)
-    # Logits of another kind run the same programs.
-    programs = dict.fromkeys(dataclasses.replace(cell, kind="broad") for cell in cells)
+    programs = dict.fromkeys(cell.program for cell in cells)
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         compiled = dict(zip(programs, pool.map(_compile, programs), strict=True))
     source = functools.lru_cache(16)(workloads.logits)
 
     for cell in cells:
-        host = source(cell.kind, cell.batch, cell.vocab).astype(jnp.dtype(cell.dtype))
+        host = source(cell.kind, cell.batch, cell.vocab, cell.seed).astype(jnp.dtype(cell.dtype))
         logits, options = jnp.asarray(host), cell.options()
         head = host[:_CHECKED_ROWS].astype(np.float32)
         filtered = np.stack(list(_filtered(head, options)))
         row = {"op": cell.mode, "case": str(cell), "cell": dataclasses.asdict(cell)}
-        for name, loop in compiled[dataclasses.replace(cell, kind="broad")].items():
+        for name, loop in compiled[cell.program].items():
             args = (logits, jax.device_put(options)) if name == "cuda" else (logits,)
             if name != "floor":
                 result = loop.result(*args)
                 _check(name, getattr(result, "token", result), head, filtered)
             yield row | {"contender": name, "us": loop(*args)}
-        forms = peers.flashinfer_samplers(logits, **options) if cell.has_peers else {}
+        if cell.allowed:  # FlashInfer takes no bitmask, so it gets the masked logits for free
+            logits = jd.apply_bitmask(logits, options.pop("bitmask"))
+        forms = {} if cell.mode == "mixed" else peers.flashinfer_samplers(logits, **options)
         for name, form in forms.items():
             try:
                 _check(name, form().cpu(), head, filtered)

@@ -13,6 +13,7 @@ import numpy as np
 
 _MEASURED_RANKS = 4096  # these keep their place; the tail stretches to fit the vocabulary
 _SHUFFLES = 8
+_FEW = 20
 
 
 def _from_profiles(kind: str, rows: int, vocab: int, rng: np.random.Generator) -> np.ndarray:
@@ -28,10 +29,20 @@ def _from_profiles(kind: str, rows: int, vocab: int, rng: np.random.Generator) -
 
 
 def logits(kind: str, rows: int, vocab: int, seed: int = 0) -> np.ndarray:
-    """float32 `[rows, vocab]`: "peaked", "broad", "flat" (unit noise), "sorted" or "equal"."""
+    """float32 `[rows, vocab]`.
+
+    The kinds are "peaked", "broad", "sorted", "equal", "flat" (unit noise), "untrained" (noise of
+    deviation 0.02) and "few" (the best 20 of "broad", with the rest masked by -1e9).
+    """
     rng = np.random.default_rng(seed)
     if kind == "flat":
         return rng.standard_normal((rows, vocab), np.float32)
+    if kind == "untrained":
+        return logits("flat", rows, vocab, seed) * np.float32(0.02)
+    if kind == "few":
+        x = _from_profiles("broad", rows, vocab, rng)
+        np.put_along_axis(x, np.argpartition(x, -_FEW)[:, :-_FEW], -1e9, axis=-1)
+        return x
     if kind == "equal":
         return np.zeros((rows, vocab), np.float32)
     if kind == "sorted":
