@@ -66,6 +66,13 @@ JD_INLINE int SubtractIfLess(int count, Word a, Word b) {
   return count;
 }
 
+// An atomic add at `offset` bytes from a word of shared memory. Given a pointer, the compiler takes
+// three instructions for the address where one does.
+JD_INLINE void AddShared(uint32_t* base, uint32_t offset, uint32_t value) {
+  const uint32_t address = __cvta_generic_to_shared(base);
+  asm volatile("red.shared.add.u32 [%0], %1;" ::"r"(address + offset), "r"(value) : "memory");
+}
+
 // A cluster is a column of the grid. A mailbox is a barrier in shared memory that counts the bytes
 // sent to its block. Unlike the cluster's own barrier, it needs no fence on global memory.
 namespace cluster {

@@ -54,11 +54,14 @@ constexpr float kMassBinsPerOctave = 4;
 constexpr int kRestTokens = 4;
 // The guess lists the tokens below which lie between 1 and this many times top-p's dropped mass.
 constexpr float kGuessMargin = 1.3f;
+constexpr uint32_t kMaxGuessedPerGroup = 3;  // of a nucleus's tokens
 
 // selection/histogram.cuh and search.cuh
 constexpr int kBinBits = 9;
 constexpr int kBins = 1 << kBinBits;
 constexpr int kBinCopies = 16;  // of the rough histogram
+// A nucleus of this share of the row is drawn from through the sieve, once its cut is known.
+constexpr float kDenseNucleus = 0.4f;
 // The values below the best that a first histogram of counts resolves: real logits' range.
 constexpr float kCountSpan = 31;
 // To find the best k: the most bounds that a guess may let through, and a histogram's slack.
@@ -77,7 +80,7 @@ constexpr int kFewTokens = 48;
 // The winner's score falls this far below the log of the mass in one draw of 1600.
 constexpr float kLikelyShortfall = 2;
 // A tile is sieved whole if this many of 32 samples need a hash.
-constexpr int kDenseSamples = 16;
+constexpr int kDenseSamples = 12;
 
 // beams/beam_candidates.cu. Past this many keys an entry, each beam first lists only
 // kBeamListFactor times its even share of the candidates, and at least kMinBeamList.

@@ -48,7 +48,7 @@ JD_INLINE uint32_t Sieve(SearchStorage& shared, Key floor, const Draw& draw) {
   const Units units(shared.row());
   const auto sample = [&](int slot) {
     const uint32_t tile = min(units.FirstTile(slot), units.tiles - 1);
-    return reader.Adjusted(min(TokenId<kRun>(tile, 0), shared.row().width - 1));
+    return reader.Value(TokenId<kRun>(tile, 0));
   };
   uint32_t dense = 0, losers = 0;
   ForSummaries(units, shared.scan.maxima, [&](int slot, float top, bool real) {

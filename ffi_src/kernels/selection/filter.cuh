@@ -3,13 +3,13 @@
 // A small k needs one list of the best tokens, in which top-p and min-p are settled too. Otherwise
 // the cuts are searched for one after the other, by count and then by mass. The nucleus is what
 // top-p keeps. Of a large one only the tokens near the cut are listed, and the rest go to the draw
-// as they are weighed.
+// as they are weighed. Where either are too many, nucleus.cuh finds the cut before any is drawn.
 //
 // The draw (sampling/draw.cuh) picks the sampled token: it adds noise to each token that is offered
 // to it, and remembers the best. A kernel that wants only the cut passes one that does nothing.
 #pragma once
 
-#include "kernels/selection/search.cuh"
+#include "kernels/selection/nucleus.cuh"
 #include "kernels/selection/settings.cuh"
 
 namespace jaxdecode::selection {
@@ -29,10 +29,9 @@ struct Kept {
 
 namespace detail {
 
-// The k-th best key, and if asked the mass down to it.
+// The k-th best key of `kept`, and if asked the mass down to it.
 template <typename T>
-JD_RARE Both<MaxKey, Sum> CutByCount(SearchStorage& shared, uint32_t k, Masses masses, bool weigh) {
-  Range kept = AllowedUpTo(masses.top());
+JD_RARE Cut CutByCount(SearchStorage& shared, Range kept, uint32_t k, Masses masses, bool weigh) {
   if (const Bracket bracket = FindByCount(shared, Tokens<T>{shared}, kept, k, kListCapacity);
       bracket.inside) {
     const uint32_t count = Gather(shared, Tokens<T>{shared}, bracket.range);
@@ -69,6 +68,8 @@ struct Split {
   Range near;
   uint32_t count;         // of the tokens in `near`, which are listed if they fit
   Weight ahead, through;  // the mass above `near`, and down to its end
+
+  JD_INLINE bool listed() const { return count <= kListCapacity; }
 };
 
 // Lists the tokens in `near`, and starts the draw afresh with those above it.
@@ -93,37 +94,30 @@ JD_INLINE Split SplitAt(SearchStorage& shared, Range near, const Masses& masses,
   return {near, count, sums.first.weight, sums.second.weight};
 }
 
-// Splits `range` near where the mass reaches top-p's share of `total`. Each way to find that place
-// costs more than the one before, and is tried if that fails.
+// Splits `range` near where the mass reaches top-p's share of `total`: at a guess, or failing that
+// where the rough histogram says. If the split is not listed, only its `near` is known.
 template <typename T, typename Drawer>
 JD_INLINE Split SplitNucleus(SearchStorage& shared, Range range, Weight total,
                              const Settings& settings, const Masses& masses, Drawer& draw) {
-  enum { kGuess, kRough, kExact };
-  const Tokens<T> tokens{shared};
-  const Weight target = settings.Target(total);
   const float dropped = (1 - settings.top_p) * masses.ToRatio(total);
-  // Inside the loop, parts of the guess would be hoisted, and held in registers for nothing.
-  Range near = settings.NeedsRowMass() ? GuessByMass(shared, masses, dropped) : Range{};
-#pragma unroll 1
-  for (int way = near.hi ? kGuess : kRough;; ++way) {
-    if (way == kGuess) {
-      near = {max(near.lo, range.lo), max(near.hi, range.lo - 1)};
-    } else if (way == kRough) {
-      // Tokens lighter than this cannot add up to what top-p drops.
-      const float light = __fdividef(dropped, tokens.size());
-      range.lo = max(range.lo, LowestKey(masses.ValueAt(light * 0.99f)));
-      const Rough rough = NarrowRoughly<T>(shared, masses, range, settings.top_p, total);
-      near = rough.range, range.lo = near.lo;
-      if (rough.crowded) continue;
-    } else {
-      const Bracket exact = FindByMass(shared, tokens, range, target, masses);
-      // If even all of them fall short of the target, all are ahead of an empty list.
-      near = exact.inside ? exact.range : Range{range.lo, range.lo - 1};
-    }
+  if (Range near = settings.NeedsRowMass() ? GuessByMass(shared, masses, dropped) : Range{};
+      near.hi) {
+    near = {max(near.lo, range.lo), max(near.hi, range.lo - 1)};
     const Split split = SplitAt<T>(shared, near, masses, draw);
+    const Weight target = settings.Target(total);
     const bool holds = split.ahead < target && (split.through >= target || near.lo == range.lo);
-    if (way == kExact || (holds && split.count <= kListCapacity)) return split;
+    if (holds && split.listed()) return split;
   }
+  const Rough rough = NarrowRoughly<T>(shared, masses, range, settings.top_p, total);
+  draw.Restart();
+  return rough.crowded ? Split{rough.range, ~0u} : SplitAt<T>(shared, rough.range, masses, draw);
+}
+
+// No token below this key has any mass, or can win a draw with any noise. The second is not so
+// where scores are large enough for their rounding to close the gap.
+JD_INLINE Key NegligibleBelow(float top, float temperature) {
+  constexpr float kNats = 56;  // noise lies between -4.5 and 48.6
+  return fabsf(top) < temperature * 0x1p19f ? LowestKey(__fmaf_rd(temperature, -kNats, top)) : 0;
 }
 
 // How many tokens are kept of a row in which all tie, as a padding row's do. Zero for any other
@@ -131,6 +125,9 @@ JD_INLINE Split SplitNucleus(SearchStorage& shared, Range range, Weight total,
 template <typename T>
 JD_RARE uint32_t KeptOfTies(SearchStorage& shared, Settings settings, Masses masses) {
   const Tokens<T> tokens{shared};
+  // The first few tokens give most other rows away, such as one with a mask.
+  const float first = Reader<T>(shared.row()).Value(min(Lane(), tokens.last_id()));
+  if (__any_sync(kAllLanes, first != masses.top())) return 0;
   const Range best{LowestKey(masses.top()), HighestKey(masses.top())};
   if (team::Reduce(shared.team, tokens.Count(best)).weight != tokens.size()) return 0;
   const Weight count = settings.top_k ? min(settings.top_k, tokens.size()) : tokens.size();
@@ -158,6 +155,10 @@ JD_INLINE Kept Filter(SearchStorage& shared, const Settings& settings, const Mas
   Kept kept;
   uint32_t count;
   Weight total = 0;
+  // Users mask with values such as -1e9, and top-k would search all those ties for nothing.
+  if (k != 0 && (!std::is_same_v<Drawer, detail::NoDraw> || settings.top_p < 1)) {
+    range.lo = max(range.lo, detail::NegligibleBelow(masses.top(), settings.temperature));
+  }
   if (k != 0 && k <= kMaxListed) {
     const auto remember = [&](const Key* best, uint32_t, uint32_t) { kept.keys = best; };
     count = kept.ranked = ForBest(shared, Tokens<T>{shared}, k, range, remember);
@@ -167,7 +168,7 @@ JD_INLINE Kept Filter(SearchStorage& shared, const Settings& settings, const Mas
       return {MakeKey(masses.top(), ties - 1), false, ties * masses(masses.top())};
     }
     if (k != 0) {
-      const auto cut = detail::CutByCount<T>(shared, k, masses, settings.top_p < 1);
+      const Cut cut = detail::CutByCount<T>(shared, range, k, masses, settings.top_p < 1);
       range.lo = cut.first.key, total = cut.second.weight;
     } else if (settings.top_p < 1) {
       total = RowMass(shared, masses);
@@ -176,6 +177,11 @@ JD_INLINE Kept Filter(SearchStorage& shared, const Settings& settings, const Mas
     if (settings.top_p >= 1) return {range.lo};
     const detail::Split split =
         detail::SplitNucleus<T>(shared, range, total, settings, masses, draw);
+    if (!split.listed()) {
+      const Cut cut = CutByMass<T>(shared, masses, split.near, settings.Target(total));
+      draw.Restart();
+      return {cut.first.key, false, cut.second.weight};
+    }
     kept.last = split.near.hi + 1, kept.ahead = split.ahead, count = split.count;
     if (team::Leads()) kept.keys = shared.SortedList(count);
   }

@@ -104,7 +104,9 @@ JD_INLINE Range GuessByMass(SearchStorage& shared, const Masses& masses, float d
     }
     const auto all = [](uint32_t own) { return __reduce_add_sync(kAllLanes, own); };
     below = all(below), not_ahead = all(not_ahead), kept = all(kept), near = all(near);
-    if (near > kMaxListed) return {};
+    // Summaries say little of a nucleus that takes several tokens from each group.
+    const uint32_t groups = shared.row().tiles * kLanes;
+    if (near > kMaxListed || kept > max(kListCapacity, kMaxGuessedPerGroup * groups)) return {};
     const bool whole = kept <= kDirectSort || not_ahead == kCounts;
     const float hi = whole ? masses.top() : masses.ValueAt(ratio_under(not_ahead));
     return {LowestKey(fminf(hi, masses.ValueAt(ratio_under(below)))), HighestKey(hi)};

@@ -2,7 +2,7 @@
 //
 // The weight is a count for top-k and a mass for top-p. Each block adds its keys' weights to bins
 // that split a range, the team finds the bin in which the running sum crosses the target, and that
-// bin is the next range. The exact histogram visits a source and adds 64-bit weights. The rough one
+// bin is the next range. An exact histogram visits a source and adds 64-bit weights. The rough one
 // streams the row and adds 32-bit masses, and answers with a margin.
 #pragma once
 
@@ -17,13 +17,16 @@ class Bins {
   // the top, and the last takes all that is left. A power-of-two grid makes their edges exact.
   // Otherwise, as with a span of zero, into equal numbers of keys.
   JD_INLINE Bins(Range range, float span) : range_(range) {
-    shift_ = max(0, 64 - __clzll(range.hi - range.lo) - kBinBits);
+    shift_ = ShiftFor(range.hi - range.lo);
     const float scale = __uint_as_float(__float_as_uint(__fdividef(kBins - 2, span)) & 0x7f800000u);
     const float top = ValueOf(range.hi);
     if (scale > 0x1p-60f && scale < 0x1p60f && fabsf(top * scale) < 0x1p21f) {
       scale_ = scale, top_cell_ = Cell(top);
     }
   }
+
+  // The least shift that leaves every number up to `last` the index of a bin.
+  JD_INLINE static int ShiftFor(Word last) { return max(0, 64 - __clzll(last) - kBinBits); }
 
   JD_INLINE bool by_value() const { return scale_ != 0; }
 
@@ -66,13 +69,9 @@ struct Bracket {
 
 namespace detail {
 
-// Shared memory has no native 64-bit add.
-JD_INLINE void AddToBin(SearchStorage& shared, int bin, Weight weight) {
-  auto* words = reinterpret_cast<uint32_t*>(&shared.bins[bin]);
-  const uint32_t low = weight;
-  uint32_t high = weight >> 32;
-  if (low) high += atomicAdd(words, low) > ~low;
-  if (high) atomicAdd(words + 1, high);
+JD_INLINE void EmptyBins(SearchStorage& shared) {
+  for (int i = threadIdx.x; i < kBins; i += kThreads) shared.bins[i] = 0;
+  __syncthreads();
 }
 
 struct Crossing {
@@ -103,30 +102,50 @@ JD_INLINE Crossing Cross(SearchStorage& shared, Weight low, Weight high) {
           __shfl_sync(kAllLanes, through - own, first), __shfl_sync(kAllLanes, own, first)};
 }
 
-}  // namespace detail
-
-// Narrows `range` to the one bin in which the weight of the source's keys reaches `target`.
-template <typename Source, typename Weigh>
-JD_RARE Bracket NarrowExactly(SearchStorage& shared, Source source, Weigh weigh, Range range,
-                              float span, Weight target) {
-  for (int i = threadIdx.x; i < kBins; i += kThreads) shared.bins[i] = 0;
-  __syncthreads();
-
-  // Neighbours in one bin are added together, or a row of ties would queue on one address.
-  const Bins bins(range, span);
+// A thread's part of an exact histogram. Neighbours in one bin are added together, or a row of ties
+// would queue on one address.
+struct BinAdder {
+  SearchStorage& shared;
   int bin = 0;
   Weight run = 0;
+
+  JD_INLINE void Add(int next, Weight weight) {
+    if (next != bin) Flush(), bin = next, run = 0;
+    run += weight;
+  }
+
+  // The team's: ends the histogram.
+  JD_INLINE Crossing Find(Weight target) const {
+    Flush();
+    return team::ByFirstWarp(shared.team, [&] { return Cross(shared, target, target); });
+  }
+
+  // Shared memory has no native 64-bit add.
+  JD_INLINE void Flush() const {
+    auto* words = reinterpret_cast<uint32_t*>(&shared.bins[bin]);
+    const uint32_t low = run;
+    uint32_t high = run >> 32;
+    if (low) high += atomicAdd(words, low) > ~low;
+    if (high) atomicAdd(words + 1, high);
+  }
+};
+
+}  // namespace detail
+
+// Narrows `range` to the one bin in which the count of the source's keys reaches `target`.
+template <typename Source>
+JD_RARE Bracket NarrowByCount(SearchStorage& shared, Source source, Range range, float span,
+                              Weight target) {
+  detail::EmptyBins(shared);
+  const Bins bins(range, span);
+  detail::BinAdder adder{shared};
   Extent extent;
   source.Visit(range, [&](Key key, float value) {
-    const int next = bins.IndexOf(key, value);
-    if (next != bin) detail::AddToBin(shared, bin, run), bin = next, run = 0;
-    run += weigh(value);
+    adder.Add(bins.IndexOf(key, value), 1);
     extent.Merge({static_cast<uint32_t>(key >> 32), static_cast<uint32_t>(key >> 32)});
   });
-  detail::AddToBin(shared, bin, run);
 
-  const auto found =
-      team::ByFirstWarp(shared.team, [&] { return detail::Cross(shared, target, target); });
+  const detail::Crossing found = adder.Find(target);
   if (found.first == kBins) return {range, found.ahead};
   range = bins.RangeOf(found.first, found.first);
   // Where all values are equal, their extent lets the next step go straight to the ids.
@@ -138,7 +157,7 @@ JD_RARE Bracket NarrowExactly(SearchStorage& shared, Source source, Weigh weigh,
 
 struct Rough {
   Range range;
-  bool crowded;  // whether it surely holds more tokens than a list does
+  bool crowded;  // whether it seems to hold more tokens than a list, or to end a dense nucleus
 };
 
 // Narrows `range` to a few bins that are sure to hold the key at which the mass reaches `share` of
@@ -147,7 +166,16 @@ struct Rough {
 template <typename T>
 JD_RARE Rough NarrowRoughly(SearchStorage& shared, Masses masses, Range range, float share,
                             Weight total) {
-  const Bins bins(range, masses.top() - ValueOf(range.lo));
+  const float top = masses.top(), width = shared.row().width, ratio = masses.ToRatio(total);
+  // Tokens lighter than the first cannot add up to what is dropped. The second is the same bound
+  // without the kept tokens, which are most of a level row. Rounding can spoil it, so it only says
+  // where to put the bins.
+  const float dropped = (1 - share) * ratio, light = __fdividef(dropped, width);
+  const float likely = __fdividef(dropped, fmaxf(width - share * ratio, dropped));
+  range.lo = max(range.lo, LowestKey(masses.ValueAt(light * 0.99f)));
+  const float span = fminf(top - ValueOf(range.lo),
+                           fmaxf(top - masses.ValueAt(likely * 0.9999f), fabsf(top) * 0x1p-11f));
+  const Bins bins(range, span);
   if (!bins.by_value()) return {range, false};
   Stream<T> stream(shared.row());
   __syncthreads();  // the copies replace a list that may still be being sent
@@ -156,19 +184,24 @@ JD_RARE Rough NarrowRoughly(SearchStorage& shared, Masses masses, Range range, f
 
   // Lanes add to copies in different banks, because neighbouring tokens often share a value.
   constexpr float kTotal = 0x1p31f;
-  const float unit = kTotal / masses.ToRatio(total);
+  const float unit = kTotal / ratio;
   uint32_t* copy = reinterpret_cast<uint32_t*>(shared.copies) + threadIdx.x % kBinCopies;
   const auto add = [&](Stage stage, uint32_t, const Group& x, float) {
     if (stage != Stage::kMasked) return;
 #pragma unroll
-    for (float value : x) {
-      value = value >= ValueOf(range.lo) ? value : -INFINITY;  // which weighs nothing
-      atomicAdd(copy + bins.IndexOf(value) * kBinCopies,
+    for (const float value : x) {
+      AddShared(copy, bins.IndexOf(value) * kBinCopies * sizeof *copy,
                 __float2uint_rn(masses.Ratio(value) * unit));
     }
   };
   stream.Run(add, [](int) {});
   __syncthreads();
+  // The range's lowest bin has also counted tokens below the range, and proves nothing.
+  const int lowest = bins.IndexOf(ValueOf(range.lo));
+  // Under each bin's mass lies the least share of the row's tokens that could weigh that much.
+  constexpr int kShareBits = 24;
+  constexpr float kWholeRow = 1 << (kShareBits - 3);
+  const float per_token = __fdividef(kWholeRow, shared.row().width);
   for (int bin = threadIdx.x; bin < kBins; bin += kThreads) {
     constexpr int kVectors = kBinCopies / 4;
     uint32_t sum = 0;
@@ -177,17 +210,22 @@ JD_RARE Rough NarrowRoughly(SearchStorage& shared, Masses masses, Range range, f
       const uint4 part = shared.copies[bin * kVectors + (i + bin / 2) % kVectors];
       sum += part.x + part.y + part.z + part.w;
     }
-    shared.bins[bin] = sum;
+    const float heaviest = masses.Ratio(ValueOf(bins.RangeOf(bin, bin).hi)) * unit;
+    const float tokens = __fdividef(sum, heaviest + 1);
+    const Weight both = Weight{sum} << kShareBits | __float2uint_rn(tokens * per_token);
+    shared.bins[bin] = bin <= lowest ? both : 0;
   }
 
   const Weight target = __float2uint_rn(share * kTotal), margin = shared.row().width + 2048;
   const auto found = team::ByFirstWarp(shared.team, [&] {
-    return detail::Cross(shared, target > margin ? target - margin : 0, target + margin);
+    return detail::Cross(shared, (target > margin ? target - margin : 0) << kShareBits,
+                         (target + margin) << kShareBits);
   });
-  // The lowest bin may have counted ties that lie below the range, and proves nothing.
-  const int lowest = bins.IndexOf(ValueOf(range.lo));
   range = bins.RangeOf(min(found.first, lowest), found.last);
-  return {range, found.inside > masses.Ratio(ValueOf(range.hi)) * unit * kListCapacity};
+  const float near_bins = min(found.last, lowest) - found.first + 1;
+  const auto tokens = [](Weight both) { return static_cast<uint32_t>(both) % (1 << kShareBits); };
+  return {range, tokens(found.inside) * near_bins > per_token * kListCapacity ||
+                     tokens(found.ahead) > kWholeRow * kDenseNucleus};
 }
 
 }  // namespace jaxdecode::selection

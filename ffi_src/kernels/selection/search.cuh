@@ -1,4 +1,4 @@
-// Exact selection by count or by mass, with no sort of the row.
+// Exact selection by count, with no sort of the row.
 //
 // A guess, or failing that histograms, narrow down the range of keys that holds the cut until its
 // tokens fit in a list. The team's first block then sorts that list. All weights are integers, so
@@ -11,43 +11,17 @@
 
 namespace jaxdecode::selection {
 
-namespace detail {
-
-template <typename Source, typename Weigh, typename Enough>
-JD_INLINE Bracket Narrow(SearchStorage& shared, Source source, Weigh weigh, Range range, float span,
-                         Weight target, Enough enough) {
-#pragma unroll 1
-  for (Weight ahead = 0;; span = 0) {
-    Bracket bracket = NarrowExactly(shared, source, weigh, range, span, target - ahead);
-    range = bracket.range, ahead = bracket.ahead += ahead;
-    if (bracket.inside == 0 || range.lo == range.hi || enough(bracket)) return bracket;
-  }
-}
-
-struct One {
-  JD_INLINE Weight operator()(float) const { return 1; }
-};
-
-}  // namespace detail
-
 // Brackets the `target`-th best key, with at most `slack` keys inside.
 template <typename Source>
 JD_INLINE Bracket FindByCount(SearchStorage& shared, Source source, Range range, uint32_t target,
                               uint32_t slack) {
-  return detail::Narrow(shared, source, detail::One{}, range, kCountSpan, target,
-                        [&](const Bracket& bracket) { return bracket.inside <= slack; });
-}
-
-// Brackets the key at which the mass reaches `target`, with few enough inside to Gather.
-template <typename Source>
-JD_INLINE Bracket FindByMass(SearchStorage& shared, Source source, Range range, Weight target,
-                             const Masses& masses) {
-  const float span = ValueOf(range.hi) - ValueOf(range.lo);
-  return detail::Narrow(shared, source, masses, range, span, target, [&](const Bracket& bracket) {
-    // No token inside is lighter than this, give or take a rounding.
-    const Weight lightest = masses(ValueOf(bracket.range.lo));
-    return lightest > 1 && bracket.inside < (lightest - 1) * kListCapacity;
-  });
+  float span = kCountSpan;
+#pragma unroll 1
+  for (Weight ahead = 0;; span = 0) {
+    Bracket bracket = NarrowByCount(shared, source, range, span, target - ahead);
+    range = bracket.range, ahead = bracket.ahead += ahead;
+    if (range.lo == range.hi || bracket.inside <= slack) return bracket;
+  }
 }
 
 // Lists the keys in `range` for SortedList, and counts them.

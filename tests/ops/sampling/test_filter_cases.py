@@ -7,6 +7,7 @@ import pytest
 from support.selection import KEY, check_sample, kept
 
 import jaxdecode as jd
+from benchmarks import workloads
 
 INF, NAN = np.inf, np.nan
 LOG = np.log
@@ -66,6 +67,68 @@ def test_a_row_of_ties_draws_among_the_lowest_ids(implementation, exception):
     }
     for key in jax.random.split(KEY, 8):
         check_sample(logits, implementation, key, **options)
+
+
+def crowded_rows(vocab):
+    """Rows whose nucleus is most of the row, or has thousands of tokens near its cut."""
+    rng = np.random.default_rng(0)
+    noise = rng.standard_normal(vocab)
+    return np.float32(
+        [
+            workloads.logits("broad", 1, vocab)[0] / 5,
+            noise * 0.02,  # at top-p 0.5 the cut lies at zero
+            np.float32((noise - 100).astype(jnp.bfloat16)),  # a few values with very many ties
+            np.sort(noise),  # the tokens near the cut are neighbours
+            np.where(noise > 0, -0.0, -INF),
+            np.where(noise > 3.5, 4, np.sign(noise) * 0.0),
+            np.where(noise > 3.5, 4, np.round(noise) * 2.0**-14),  # more than a block can note
+            np.where(noise > 3.5, 4, 1 + noise * 1e-5),
+        ]
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("vocab", "dtype", "adjusted"),
+    [
+        (20000, jnp.bfloat16, False),
+        pytest.param(30001, jnp.float16, True, marks=pytest.mark.gpu),
+        pytest.param(170000, jnp.float32, False, marks=pytest.mark.gpu),  # two tiles a unit
+    ],
+)
+def test_a_crowded_nucleus(implementation, vocab, dtype, adjusted):
+    logits = crowded_rows(vocab).astype(dtype)
+    options = {}
+    if adjusted:
+        bias = np.where(np.arange(vocab) % 97 == 0, np.float32(-0.0137), 0)
+        options = {"bias": bias, "bitmask": workloads.bitmask(0.8, len(logits), vocab)}
+    # Top-k and min-p end the range near the cut, and the largest top-p may be out of reach.
+    settings = [(0.95, 0, 0), (0.5, 0, 0), (1 - 2**-24, 0, 0), (0.99, 15000, 0), (0.99, 0, 0.2)]
+    for key, (top_p, top_k, min_p) in zip(jax.random.split(KEY, 5), settings, strict=True):
+        check_sample(logits, implementation, key, top_p=top_p, top_k=top_k, min_p=min_p, **options)
+
+
+@pytest.mark.slow
+def test_top_k_reaches_tokens_that_are_masked_by_a_large_number(implementation):
+    # They weigh nothing, so a draw may ignore them. The filter still keeps them.
+    logits = workloads.logits("few", 6, 20000)
+    options = {
+        "temperature": [1, 1, 1, 1, 1e8, 1e9],
+        "top_k": [50, 50, 2000, 2000, 50, 2000],
+        "top_p": [1, 0.95, 1, 0.95, 1, 1],
+    }
+    check_sample(logits, implementation, **options)
+    counts = [*map(len, kept(jd.filter_logits(logits, **options, implementation=implementation)))]
+    assert counts[::2] == [50, 2000, 50]
+
+
+def test_a_weightless_token_wins_where_rounding_ties_its_score(implementation):
+    # The logits are 85 nats apart, but the scores round to one float, and the lower id wins.
+    logits = np.float32(2e9 + 128 * (np.arange(12)[:, None] + [0, 1, -9]))
+    options = {"temperature": 1.5, "top_k": 2, "implementation": implementation}
+    expected = jax.random.categorical(KEY, jd.filter_logits(logits, **options))
+    assert 0 in expected
+    np.testing.assert_array_equal(jd.sample(KEY, logits, **options).token, expected)
 
 
 def test_tiny_temperatures_are_greedy(implementation):
