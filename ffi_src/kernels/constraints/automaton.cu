@@ -10,7 +10,7 @@
 namespace jaxdecode {
 namespace {
 
-using automaton::kAdvanceBlock, automaton::kMaskBlock;
+using automaton::kAdvanceBlock, automaton::kMaskBlock, automaton::kWordsInFlight;
 
 __device__ __forceinline__ automaton::Row FindRow(const AutomatonArgs& args, uint32_t row) {
   using automaton::Array;
@@ -26,6 +26,7 @@ __device__ __forceinline__ automaton::Row FindRow(const AutomatonArgs& args, uin
 
 __global__ void __launch_bounds__(kMaskBlock, automaton::kBlocksPerSm)
     AutomatonMaskKernel(const AutomatonMaskArgs args, const int part_words) {
+  static_assert(automaton::kPartWords % (kWordsInFlight * kMaskBlock) == 0);
   __shared__ uint32_t part[automaton::kPartWords];
   const int first = blockIdx.y * part_words, size = min(part_words, args.words - first);
   const int thread = threadIdx.x;
@@ -40,8 +41,11 @@ __global__ void __launch_bounds__(kMaskBlock, automaton::kBlocksPerSm)
     return static_cast<uint32_t>(token / 32 - first) < size && token >= 0;
   };
 
-#pragma unroll 4
-  for (int i = thread; i < size; i += kMaskBlock) part[i] = plan.Sure(first + i);
+  for (int base = thread; base < size; base += kWordsInFlight * kMaskBlock) {
+    uint32_t sure[kWordsInFlight];
+    for (int i = 0; i < kWordsInFlight; ++i) sure[i] = plan.Sure(first + base + i * kMaskBlock);
+    for (int i = 0; i < kWordsInFlight; ++i) part[base + i * kMaskBlock] = sure[i];
+  }
   __syncthreads();
 
   for (int i = thread; i < plan.list_size; i += kMaskBlock) {

@@ -38,10 +38,12 @@ class Plan {
 
   // A word of the mask of sure tokens, EOS included.
   JD_PORTABLE uint32_t Sure(int word) const {
-    if (word >= mask_words_) return 0;
-    uint32_t bits = sure_ ? table_[ready_ + word] & vocabulary_[sure_ + word] : 0;
-    if (whole_) bits &= vocabulary_[whole_ + word];
-    return eos_ ? bits | vocabulary_[eos_ + word] : bits;
+    // With no branch, the reads of several words are in flight together.
+    const auto read = [&](const Array& array, int mask, uint32_t otherwise) -> uint32_t {
+      return mask > 0 && word < mask_words_ ? array[mask + word] : otherwise;
+    };
+    const uint32_t quiet = read(table_, ready_, 0) & read(vocabulary_, sure_, 0);
+    return (quiet & read(vocabulary_, whole_, ~0u)) | read(vocabulary_, eos_, 0);
   }
 
   JD_PORTABLE bool HasDoubts() const { return ready_ < 0 || sure_ != possible_ || whole_; }

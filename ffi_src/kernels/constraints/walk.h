@@ -36,7 +36,8 @@ struct Array {
 // Where a token has led. The first six fields are those of a row, from kState on.
 struct Walk {
   int state, count, spaces, height, depth, beyond;
-  int held = 0;  // how many of the top frames the token pushed itself
+  int low = ' ';  // the lowest byte of the state before
+  int held = 0;   // how many of the top frames the token pushed itself
   // Those, the top first. They are shifted, not indexed, so that they stay in registers.
   int frames[2 * kTokenFrames] = {};
 
@@ -87,7 +88,8 @@ class Row {
     for (int at = first; good && at < first + length; ++at) {
       good = TakeByte(walk, vocabulary[at >> 2] >> 8 * (at & 3) & 255);
     }
-    good = good && Distance(walk.state, walk.depth) <= allowance - walk.beyond;
+    const int cap = table[walk.state + record::kCap];
+    good &= (Distance(walk.state, walk.depth) <= allowance - walk.beyond) & (walk.count <= cap);
     if (!good) walk.state = length == kEos && TakesEos() ? kEnded : kDead;
     return walk;
   }
@@ -118,23 +120,25 @@ class Row {
     const int room = max_depth_ - depth;
     const int shortest = table[at + record::kShortest];
     const int shallowest = table[at + record::kShallowest];
-    if (table[at + record::kShallowestDepth] > room) return kFar;
-    return table[at + record::kShortestDepth] <= room ? shortest : shallowest;
+    const int found = table[at + record::kShortestDepth] <= room ? shortest : shallowest;
+    return table[at + record::kShallowestDepth] <= room ? found : kFar;
   }
 
   JD_PORTABLE bool TakeByte(Walk& walk, int byte) const {
-    const int head = table[walk.state + record::kHead];
+    // States in a row mostly have the same lowest byte, so the edge need not wait for the head.
+    const int head = table[walk.state + record::kHead], cap = table[walk.state + record::kCap];
+    const int guessed = table[walk.state + record::kEnd + byte - walk.low];
     const int low = head & 255, high = head >> 8 & 255;
-    const int edge =
-        low <= byte && byte <= high ? table[walk.state + record::kEnd + byte - low] : 0;
+    if (byte < low || byte > high || walk.count > cap) return false;
+    const int edge = low == walk.low ? guessed : table[walk.state + record::kEnd + byte - low];
+    walk.low = low;
     const int action = edge & ((1 << kActionBits) - 1), target = edge >> kActionBits;
     walk.state = target;
     walk.count += action == kCount;
     walk.spaces = action == kSpace ? walk.spaces + 1 : 0;
     if (edge == 0 || walk.spaces > max_spaces_) return false;
     if (action == kCall && !Call(walk, target)) return false;
-    if (action == kReturn && !Return(walk, target)) return false;
-    return walk.count <= table[walk.state + record::kCap];
+    return action != kReturn || Return(walk, target);
   }
 
   JD_PORTABLE int Capacity() const { return (static_cast<int>(fields.last) + 1 - row::kEnd) / 2; }
