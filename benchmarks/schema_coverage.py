@@ -6,6 +6,7 @@ schema, and most hold valid and invalid documents too.
 
 import argparse
 import collections
+import contextlib
 import json
 import random
 import statistics
@@ -67,14 +68,15 @@ def main() -> None:
     for path in random.Random(args.seed).sample(sorted(args.folder.iterdir()), args.size):
         case, start = json.loads(path.read_bytes()), time.process_time()
         try:
-            constraint = JsonSchema(case["schema"], strict=False, **options)
+            constraint = JsonSchema(case["schema"], **options)
         except ValueError:
+            with contextlib.suppress(ValueError):
+                JsonSchema(case["schema"], strict=False, **options)
+                count["schemas that compile with strict=False"] += 1
             continue
-        count["schemas that compile with strict=False"] += 1
-        if not constraint.narrowed:
-            seconds.append(time.process_time() - start)
-            count["schemas that compile"] += 1
-            count += _judge(constraint, tokenizer, case.get("tests", []))
+        seconds.append(time.process_time() - start)
+        count.update(["schemas that compile", "schemas that compile with strict=False"])
+        count += _judge(constraint, tokenizer, case.get("tests", []))
     for name, number in sorted(count.items()):
         print(f"{name:42} {number:6}")
     print(f"{'compiles of the loop':42} {len(_traces):6}")

@@ -146,6 +146,16 @@ def test_deep_schemas_and_patterns_compile():
     assert reader({"pattern": "(?t)^a$"})('"a"')
 
 
+def test_parts_that_need_not_be_written_are_no_reason_to_refuse():
+    extras = record(a=INT) | {"additionalProperties": SET}
+    assert JsonSchema(extras, fallback_tokenizer()).narrowed == ["#/additionalProperties"]
+    assert list(map(reader(extras), ['{"a": 1}', '{"a": 1, "b": []}'])) == [True, False]
+    assert reader({"prefixItems": [INT, False], "items": SET})("[1]")
+    for schema in ({"additionalProperties": SET}, extras | {"patternProperties": {"b": SET}}):
+        with pytest.raises(ValueError, match="strict=False would leave out"):
+            reader(schema)
+
+
 def test_options_that_the_draft_cannot_tell_apart():
     draft = {"$schema": "http://json-schema.org/draft-04/schema#"}
     modes = {"oneOf": [{"const": "a"}, {"const": "b"}]}

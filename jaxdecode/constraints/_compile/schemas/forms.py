@@ -69,6 +69,16 @@ class Array:
         return [member for place in self.places for member in place]
 
     @property
+    def promised(self) -> list[Member]:
+        """The members up to the first place that no item can fill."""
+        found: list[Member] = []
+        for place in self.places:
+            found += place
+            if not any(member.value.forms for member in place):
+                break
+        return found
+
+    @property
     def start(self) -> Progress:
         return (0,) * (1 + len(self.tallies))
 
@@ -108,11 +118,17 @@ class Object:
     low: int = 0
     high: float = float("inf")
     nests: bool = False
+    has_patterns: bool = False
     start = (0, 0)  # The next listed member, and the number of members if that matters.
 
     @property
     def members(self) -> list[Member]:
         return self.listed + self.others
+
+    @property
+    def promised(self) -> list[Member]:
+        """All but `additionalProperties` beside listed ones, which an object can do without."""
+        return self.listed if self.listed and not self.has_patterns else self.members
 
     @functools.cached_property
     def _required(self) -> list[int]:

@@ -1,9 +1,9 @@
 """Keeps the forms that can be written to the end, and says what was left out and why."""
 
 import collections
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-from jaxdecode.constraints._compile.schemas.forms import Container, Form, Value
+from jaxdecode.constraints._compile.schemas.forms import Container, Form, Member, Value
 from jaxdecode.constraints._compile.schemas.nodes import Refusal, Unsatisfiable
 
 
@@ -12,9 +12,9 @@ def prune(values: list[Value], root: Value, strict: bool) -> tuple[str, ...]:
     _find_forms(values)
     if not root.forms:
         raise _cause(root)
-    left_out = dict(_left_out(root))
-    if strict and left_out:
-        path, refusal = next(iter(left_out.items()))
+    left_out = dict(_left_out(root, lambda form: form.members))
+    if strict and left_out and (missed := next(_left_out(root, lambda form: form.promised), None)):
+        path, refusal = missed
         raise ValueError(f"{refusal}. strict=False would leave out {path}")
     _mark_cycles(root)
     return tuple(left_out)
@@ -69,7 +69,9 @@ def _cause(start: Value | Form | ValueError) -> ValueError:
     return min([*errors, endless], key=lambda error: not isinstance(error, Refusal))
 
 
-def _left_out(root: Value) -> Iterator[tuple[str, ValueError]]:
+def _left_out(
+    root: Value, members: Callable[[Container], list[Member]]
+) -> Iterator[tuple[str, ValueError]]:
     pending, seen = [root], {root}
     for value in pending:
         kept = set(value.forms)
@@ -77,7 +79,7 @@ def _left_out(root: Value) -> Iterator[tuple[str, ValueError]]:
         for path, form in value.options:
             if form not in kept:
                 dropped.append((path, form))
-            for member in form.members if form in kept and isinstance(form, Container) else ():
+            for member in members(form) if form in kept and isinstance(form, Container) else ():
                 if not member.value.forms:
                     dropped.append((member.path, member.value))
                 elif member.value not in seen:

@@ -260,7 +260,8 @@ class Values:
         low = low if low > len(required) else 0
         high = high if others or high < len(listed) else float("inf")
         free = bool(others) and not listed and all(m.value is self._known.get(()) for m in others)
-        yield Object(listed, frozenset(required), others, low, high, nests=free)
+        has_patterns = bool(term.gather("patternProperties"))
+        yield Object(listed, frozenset(required), others, low, high, free, has_patterns)
 
     def _others(self, term: Term) -> Iterator[Member]:
         """A member for each set of patterns that a name which is not listed can match."""
