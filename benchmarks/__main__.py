@@ -23,6 +23,7 @@ from benchmarks import (
     settings,
     slots,
     speculation,
+    split,
 )
 
 SUITES = {
@@ -36,6 +37,7 @@ SUITES = {
     "loops": loops.run,
     "speculation": speculation.run,
     "slots": slots.run,
+    "split": split.run,
 }
 
 

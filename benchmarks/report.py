@@ -9,6 +9,7 @@ _EXTRAS = {
     "bytes": "{:.2f} TB/s",
     "tokens_per_s": "{:.0f} tokens/s",
     "floors": "{:.2f} times the floor",
+    "unsplit": "{:.2f} times the unsplit call",
     "bases": "{:.2f} times the base",
     "greedy_steps": "{:.2f} times greedy",
     "tokens_a_call": "{:.2f} tokens a call",

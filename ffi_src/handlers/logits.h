@@ -49,12 +49,14 @@ inline Logits LogitsOf(const Call& call, std::string_view name = "logits") {
           EditsOf(call)};
 }
 
-inline FilterArgs FilterOf(const Call& call) {
+inline FilterArgs FilterOf(const Call& call, const Logits& logits) {
   const auto words = [&](const char* name) { return call.operand(name).rows<const uint32_t>(); };
-  return {LogitsOf(call),
+  return {logits,
           {words("temperature"), words("top_p"), words("min_p"), words("top_k"), words("key"),
            words("counter")}};
 }
+
+inline FilterArgs FilterOf(const Call& call) { return FilterOf(call, LogitsOf(call)); }
 
 // The tokens in result `first` and their log-probabilities in the next, if the call has those.
 inline Ranking RankingOf(const Call& call, size_t first) {

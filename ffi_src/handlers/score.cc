@@ -35,6 +35,7 @@ cudaError_t ScoreBackward(const Call& call) {
        call.operand("cut_id").rows<int32_t>()},
       call.operand("d_logprob").rows<const float>(),
       call.operand("d_entropy").rows<const float>(),
+      call.operand("d_mass").rows<const float>(),
       call.result(0).rows<void>()};
   return LaunchScoreBackward(args, call.rows(), call.stream());
 }

@@ -80,7 +80,25 @@ def split_like(x: Array, rows: Array) -> Array:
     if _row_spec(x) == _row_spec(rows):
         return x
     mesh = jax.typeof(rows if any(_row_spec(rows)) else x).sharding.mesh
-    return jax.sharding.reshard(x, NamedSharding(mesh, PartitionSpec(*_row_spec(rows))))
+    return jax.sharding.reshard(x, NamedSharding(mesh, _logits_spec(rows, x, x.ndim)))
+
+
+def axis_names(axes: Hashable) -> tuple[Hashable, ...]:
+    """An entry of a `PartitionSpec`, as a tuple."""
+    return () if axes is None else axes if isinstance(axes, tuple) else (axes,)
+
+
+def _logits_spec(rows: Array, logits: Array, ndim: int) -> PartitionSpec:
+    """The first axis as that of `rows`, and the last as that of `logits` if both can be."""
+    (first,), last = _row_spec(rows), spec_of(logits)[-1]
+    if ndim < 2 or set(axis_names(first)) & set(axis_names(last)):
+        return PartitionSpec(first)
+    return PartitionSpec(first, *[None] * (ndim - 2), last)
+
+
+def rearranged(function: Callable[[Array, Array], Array], logits: Array, rows: Array) -> Array:
+    """`function(logits, rows)`, which gives other rows of logits, and keeps a vocabulary split."""
+    return call_placed(function, lambda x: _logits_spec(rows, logits, x.ndim), logits, rows)
 
 
 def placed_like_rows(function: _F) -> _F:
@@ -88,7 +106,8 @@ def placed_like_rows(function: _F) -> _F:
 
     They come back typed as `rows` is, on an Explicit mesh and under `shard_map` alike. So a state
     keeps one type from its first step on, as a loop requires, and nothing inside, a constraint
-    included, has to annotate its gathers and reshapes.
+    included, has to annotate its gathers and reshapes. The owner's `_vocab_axes` split no rows, so
+    nothing is made to vary over those.
     """
 
     @functools.wraps(function)
@@ -97,7 +116,7 @@ def placed_like_rows(function: _F) -> _F:
             result = function(*args, **static)
         else:
             result = _on_explicit_mesh(function, tuple(static.items()), *args)
-        axes = varying_axes(args)
+        axes = varying_axes(args) - set(getattr(args[0], "_vocab_axes", ()))
         return jax.tree.map(lambda x: vary(x, axes) if x.ndim else x, result)
 
     return cast(_F, placed)
@@ -180,13 +199,17 @@ def max_over_shards(x: Array) -> Array:
     return lax.pmax(largest.astype(jnp.int32), axes).astype(x.dtype) if axes else largest
 
 
+def types_of(function: Callable[..., PyTree], *args: PyTree) -> PyTree:
+    """`jax.eval_shape`, with each result's placement too."""
+    found = []
+    jax.eval_shape(lambda *xs: found.append(jax.tree.map(jax.typeof, function(*xs))), *args)
+    return found[0]
+
+
 def while_loop(cond: Callable[[_T], Array], body: Callable[[_T], _T], carry: _T) -> _T:
     """`lax.while_loop`, with the carry first placed as the body leaves it."""
     while explicit_mesh(carry) or varying_axes(carry):
-        types: list[Any] = []
-        jax.eval_shape(
-            lambda c, t=types: t.extend(map(jax.typeof, jax.tree.leaves(body(c)))), carry
-        )
+        types = jax.tree.leaves(types_of(body, carry))
         leaves, structure = jax.tree.flatten(carry)
         if len(leaves) != len(types):
             break  # `lax.while_loop` explains it

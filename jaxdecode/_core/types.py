@@ -4,7 +4,7 @@
 tokens and `T` the generated ones.
 """
 
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Hashable, Mapping, Sequence, Set
 from typing import Annotated, Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -29,6 +29,7 @@ Bias: TypeAlias = Annotated[
     "float [V] or [..., V], or a dict from id to value",
 ]
 Bitmask: TypeAlias = Annotated[Nested, "int32 or uint32 [..., ceil(V / 32)]"]
+AxisName: TypeAlias = Annotated[Hashable, "the name of a mesh or vmap axis, or a tuple of them"]
 Keys: TypeAlias = Annotated[ArrayLike, "PRNG key [] or [...]"]
 Numbers: TypeAlias = Annotated[Nested, "[] for all, or [...] with one each"]
 Flags: TypeAlias = Annotated[Nested, "bool [...]"]

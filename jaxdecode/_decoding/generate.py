@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 from jax.experimental import io_callback
 
-from jaxdecode._core.placement import max_over_shards, split_like
+from jaxdecode._core.placement import max_over_shards, rearranged, spec_of, split_like
 from jaxdecode._core.pytree import replaced
 from jaxdecode._core.types import Flags, Keys, Logits, ModelState, Numbers, Prompts, PyTree
 from jaxdecode._decoding import arguments
@@ -16,8 +16,10 @@ from jaxdecode._decoding.beams.state import BeamState
 from jaxdecode._decoding.model_state import Layout, checked_result
 from jaxdecode._decoding.results import Generation
 from jaxdecode._decoding.sampling.state import SamplerState
-from jaxdecode._decoding.strategy import State, Strategy
+from jaxdecode._decoding.strategy import Options, State, Strategy
+from jaxdecode._ffi.hosts import within_one_host
 from jaxdecode._ops.beams.tile import tile_beams
+from jaxdecode._ops.split.axis import on_first_part
 
 OnToken: TypeAlias = Callable[[int, np.ndarray, np.ndarray], object]
 
@@ -119,7 +121,7 @@ def _run(
 
     def body(carry: tuple[State, PyTree]) -> tuple[State, PyTree]:
         state, model_state = carry
-        report(on_token, state.step - 1, state.tokens, state.done)
+        report(on_token, strategy, state.step - 1, state.tokens, state.done)
         if strategy._reorders and reorder_fn is not None:
             model_state = reorder_fn(model_state, state.parents)
         elif strategy._reorders:
@@ -134,7 +136,7 @@ def _run(
     state, model_state = lax.while_loop(
         lambda carry: max_over_shards(~carry[0].done), body, (state, model_state)
     )
-    report(on_token, state.step - 1, state.tokens, state.done)
+    report(on_token, strategy, state.step - 1, state.tokens, state.done)
     return replaced(strategy.finalize(state), model_state=model_state)
 
 
@@ -148,16 +150,24 @@ def first_step(
     """
     width, implementation = strategy.width, strategy.implementation
     if strategy.max_new_tokens:
-        state = strategy.step(state, tile_beams(logits, width, implementation=implementation))
+        if spec_of(logits)[-1] is None and not strategy._vocab_axes:
+            logits = tile_beams(logits, width, implementation=implementation)
+        elif width > 1:  # the kernel would gather a split vocabulary
+            logits = rearranged(lambda x, _: x.repeat(width, axis=0), logits, logits)
+        state = strategy.step(state, logits)
     return state, layout.tile(model_state, width, implementation)
 
 
-def report(on_token: OnToken | None, step: Array, tokens: Array, done: Array) -> None:
+def report(
+    on_token: OnToken | None, strategy: Options, step: Array, tokens: Array, done: Array
+) -> None:
     if on_token is None:
         return
 
-    def on_host(step: Array, tokens: Array, done: Array) -> None:
-        on_token(int(step), np.asarray(tokens), np.asarray(done))
+    def on_host(speaks: Array, step: Array, tokens: Array, done: Array) -> None:
+        if speaks:
+            on_token(int(step), np.asarray(tokens), np.asarray(done))
 
     # Ordered callbacks refuse to run on several devices. The loop orders these.
-    io_callback(on_host, None, step, tokens, done)
+    speaks, step = on_first_part(strategy._vocab_axes), within_one_host("on_token", step)
+    io_callback(on_host, None, speaks, step, tokens, done)

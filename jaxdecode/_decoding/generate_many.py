@@ -109,7 +109,7 @@ def generate_many(
         num_drafts=num_drafts,
     )
     layout.check_rows(model_state, _any_prefill.eval_shape(prefill_fn, ids, 2 * plan.prompts)[0])
-    logits_width = logits.shape[1]
+    logits_width = logits.shape[1] * sampler._parts
     tiled, constraint_state = sampler._begin(requests, logits_width, ids, None)
     keys = None if key is None else arguments.as_keys(key, requests)
     if keys is None:
@@ -131,11 +131,6 @@ def _first(_: None, prompts: Array, *, count: int) -> Array:
 def _any_prefill(prefill_fn: PrefillFn[PyTree], prompts: Array, count: int) -> tuple[PyTree, Array]:
     """For the shapes of the model's state, and the leaves that its rows share."""
     return checked_prefill(prefill_fn, _first(None, prompts, count=count))
-
-
-@placed_like_rows
-def _logits_for(_: None, source: Array, logits: Array) -> Array:
-    return gather_rows(logits, source)[:, None]
 
 
 @pytree
@@ -180,7 +175,7 @@ class _Loop:
         new, logits = checked_prefill(self.prefill_fn, self.split.place(refill.prompts))
         fresh = queue.fresh(queue.prompts, refill.rows)
         no_drafts = np.zeros((self.plan.group, 0), np.int32)
-        logits = _logits_for(None, refill.source, logits)
+        logits = placement.rearranged(gather_rows, logits, refill.source)[:, None]
         begun = queue.slots_sampler(refill.rows).verify(fresh, logits, no_drafts)
         owners, state = seat(refill, slots.owners, at.state, begun)
         source = refill.source if self.plan.width > 1 else None
@@ -229,7 +224,7 @@ class _Loop:
         slots, outputs, _ = placement.while_loop(
             lambda carry: max_over_shards(carry[0].started < plan.rows),
             turn,
-            (self._empty(queue), outputs, self.reports.open(len(queue.prompts))),
+            (self._empty(queue), outputs, self.reports.open(queue)),
         )
         return outputs, slots.at.model_calls
 

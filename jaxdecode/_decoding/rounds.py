@@ -138,7 +138,8 @@ class Rounds:
         tokens = _inputs(sampler, state.tokens, state, drafts)
         result = self.extend_fn(at.model_state, tokens, within_cache(sampler, state.lengths - 1))
         model_state, logits = checked_result("extend_fn", result, at.model_state)
-        logits = checked_logits("extend_fn's logits", logits, (*tokens.shape, state.logits_width))
+        shape = (*tokens.shape, sampler._logits_width(state))
+        logits = checked_logits("extend_fn's logits", logits, shape)
         after = sampler.verify(state, split_like(logits, state.tokens), drafts)
         if self.rewind_fn is not None:
             start = within_cache(sampler, after.lengths - 1)

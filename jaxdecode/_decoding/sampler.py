@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxdecode._core.checks import as_int32
+from jaxdecode._core.checks import as_int32, static_int
 from jaxdecode._core.placement import placed_like_rows
 from jaxdecode._core.pytree import pytree, replaced
 from jaxdecode._core.types import Bias, Flags, IdSets, Keys, Logits, Numbers, Prompts, TokenIds
@@ -20,6 +20,7 @@ from jaxdecode._decoding.sampling.settings import Settings
 from jaxdecode._decoding.sampling.state import SamplerState, collect, start
 from jaxdecode._decoding.sampling.verify import verify
 from jaxdecode._decoding.strategy import Strategy, checked_logits
+from jaxdecode._ops.split.axis import Split
 from jaxdecode.constraints import Constraint
 
 
@@ -38,6 +39,8 @@ class Sampler(Settings, Strategy[SamplerState]):
             may be a real token.
         num_samples: N sequences for each entry, as an axis after the batch's.
         temperature, top_k, top_p, min_p, bias, vocab_size, mode, implementation: As for `sample`.
+        vocab_axis: As for `sample`. Under `shard_map` and `vmap`, `init` takes a part's width, and
+            a `processor` sees its own part. Static.
         top_p_decay, top_p_min, top_p_reset_id: After each token `top_p` is multiplied by the
             decay, down to the minimum. A reset id, given as `eos_id` is, restores it. A `top_p` of
             None starts from 1.
@@ -83,6 +86,7 @@ class Sampler(Settings, Strategy[SamplerState]):
             prompt: Token ids `[B, L]` for penalties and constraints. Negative ids are padding.
             prompt_mask: `[B, L]`, False on padding.
         """
+        logits_width = static_int("logits_width", logits_width, 1) * self._parts
         ids, constraint_state = self._begin(batch_size, logits_width, prompt, prompt_mask)
         keys = None if key is None else arguments.as_keys(key, batch_size)
         if keys is None:
@@ -100,7 +104,7 @@ class Sampler(Settings, Strategy[SamplerState]):
         """
         logits, active = self._check_logits(state, logits), self._check_active(state, active)
         processed = None if self.processor is None else self._process(logits, state)
-        return _step(self, logits, processed, state, active)
+        return _step(self._split_as(logits), logits, processed, state, active)
 
     def verify(
         self, state: SamplerState, logits: Logits, drafts: TokenIds, active: Flags | None = None
@@ -118,8 +122,11 @@ class Sampler(Settings, Strategy[SamplerState]):
         rows, ids = len(state.tokens), as_int32("drafts", drafts)
         if ids.ndim != 2 or len(ids) != rows:
             raise ValueError(f"drafts must have shape [{rows}, n], got {ids.shape}")
-        logits = checked_logits("logits", logits, (rows, ids.shape[1] + 1, state.logits_width))
-        return verify(self, state, logits, jnp.asarray(ids), self._check_active(state, active))
+        logits = checked_logits(
+            "logits", logits, (rows, ids.shape[1] + 1, self._logits_width(state))
+        )
+        active = self._check_active(state, active)
+        return verify(self._split_as(logits), state, logits, jnp.asarray(ids), active)
 
     def admit(
         self,
@@ -150,6 +157,10 @@ class Sampler(Settings, Strategy[SamplerState]):
     def finalize(self, state: SamplerState) -> Generation:
         """The sequences so far. One that has not ended is marked `RUNNING`."""
         return collect(self, state.lengths, state)
+
+    def _split_as(self, logits: Array) -> Self:
+        """Notes how the logits are split, which their type no longer says inside a step."""
+        return replaced(self, vocab_axis=Split.find(self.vocab_axis, logits))
 
 
 @jax.jit

@@ -150,7 +150,7 @@ def _catch_up(
     ready = jnp.where(behind > 0, sampler.max_new_tokens - behind, last)
 
     def one(step: Array, _: None) -> None:
-        report(on_token, step, *_as_at(sampler, state.lengths, state, step))
+        report(on_token, sampler, step, *_as_at(sampler, state.lengths, state, step))
 
     lax.fori_loop(reported, ready, one, None)
     return ready

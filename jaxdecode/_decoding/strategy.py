@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Annotated, Any, ClassVar, Generic, Protocol, TypeVar
 
 import jax.numpy as jnp
@@ -27,7 +27,7 @@ from jaxdecode._core.types import (
 from jaxdecode._decoding import arguments
 from jaxdecode._decoding.results import Generation
 from jaxdecode._ffi import Implementation, check_implementation
-from jaxdecode._ops.sampling.bias import BIAS, require_width
+from jaxdecode._ops.sampling.bias import BIAS, TokenBias, require_width
 from jaxdecode._ops.sampling.options import VOCAB_SIZE, require_within
 from jaxdecode._ops.sampling.penalties import REPETITION
 from jaxdecode.constraints._launched import using
@@ -88,6 +88,15 @@ class Options:
         raise NotImplementedError
 
     @property
+    def _parts(self) -> int:
+        """Under `shard_map` or `vmap`, the number of parts of which the logits are one."""
+        return 1
+
+    @property
+    def _vocab_axes(self) -> tuple[Hashable, ...]:
+        return ()
+
+    @property
     def _reads_tokens(self) -> bool:
         """Whether an option reads each row's prompt and tokens so far."""
         return self.processor is not None or self.repetition_penalty is not None
@@ -117,8 +126,8 @@ class Options:
             require("eos_id", self._array("eos_id"), lambda i: i < width, expected)
         if self.vocab_size is not None:
             require_within(self._array("vocab_size"), width)
-        if self.bias is not None:
-            require_width(self._array("bias"), width)
+        if (bias := self._array("bias")) is not None:
+            require_width(bias, width if isinstance(bias, TokenBias) else width // self._parts)
 
     # Not jitted, so that a constraint can check its host values.
     @placed_like_rows
@@ -136,8 +145,17 @@ class Options:
         entries = (len(state.tokens) // self.width,)
         return None if active is None else arguments.as_mask("active", active, entries)
 
+    def _logits_width(self, state: StrategyState) -> int:
+        """That of the logits which a step takes. The state has the whole vocabulary's."""
+        if state.logits_width % self._parts:
+            raise ValueError(
+                f"vocab_axis has {self._parts} parts, which must divide the state's width, "
+                f"{state.logits_width}. Outside the map, init takes the whole width"
+            )
+        return state.logits_width // self._parts
+
     def _check_logits(self, state: StrategyState, logits: Logits) -> Array:
-        return checked_logits("logits", logits, (len(state.tokens), state.logits_width))
+        return checked_logits("logits", logits, (len(state.tokens), self._logits_width(state)))
 
     def _process(self, logits: Array, state: StrategyState) -> Array:
         if self.processor is None:

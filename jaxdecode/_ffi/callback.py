@@ -9,6 +9,7 @@ from jax import Array, ShapeDtypeStruct
 from jax.interpreters import mlir
 
 from jaxdecode._ffi import lowering
+from jaxdecode._ffi.hosts import require_one_host
 from jaxdecode._ffi.kernel import Kernel, ShapeRule
 from jaxdecode._ffi.signature import Signature
 
@@ -17,16 +18,21 @@ class Callback(Kernel):
     """A `Kernel` whose twin is a pure function of NumPy arrays, which it must not keep.
 
     `pure_callback` turns each operand into a JAX array before the call. That takes longer than the
-    rest of the round trip, so a program on one device does without it.
+    rest of the round trip, so a program on one device does without it. Errors call it
+    `owner`.
     """
 
-    def __init__(self, name: str, *, results: ShapeRule, twin: Callable[..., Any]) -> None:
+    def __init__(
+        self, name: str, *, owner: str, results: ShapeRule, twin: Callable[..., Any]
+    ) -> None:
         super().__init__(name, results=results, twin=twin)
+        self._owner = owner
 
     def _register(self) -> str:
         return f"jaxdecode_{self._name}"
 
     def _lower_twin(self, ctx: Any, *values: Any, signature: Signature) -> Any:
+        require_one_host(self._owner, ctx)
         shapes = [ShapeDtypeStruct(aval.shape, aval.dtype) for aval in ctx.avals_out]
 
         def run(*arrays: Any) -> Sequence[Array]:

@@ -198,9 +198,13 @@ def _masks(rows: np.ndarray, matchers: Matchers, columns: int) -> list[np.ndarra
 
 _MASKS = Callback(
     "grammar_masks",
+    owner="Grammar",
     results=lambda matchers, **_: [jax.ShapeDtypeStruct((matchers.words,), np.int32)],
     twin=_masks,
 )
 _ARE_WHOLE = Callback(
-    "grammar_is_whole", results=lambda **_: [jax.ShapeDtypeStruct((), bool)], twin=_are_whole
+    "grammar_is_whole",
+    owner="Grammar",
+    results=lambda **_: [jax.ShapeDtypeStruct((), bool)],
+    twin=_are_whole,
 )

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxdecode._core.checks import as_logits, static_int
-from jaxdecode._core.placement import placed_like_rows, split_like
+from jaxdecode._core.placement import placed_like_rows, rearranged, split_like
 from jaxdecode._core.pytree import pytree, static
 from jaxdecode._core.types import ModelState, Numbers, PyTree
 from jaxdecode._decoding import arguments
@@ -187,17 +187,27 @@ def _window(sampler: Sampler, start: Array, state: SamplerState, *, count: int) 
     )
 
 
+def _logits_at(logits: Array, index: Array) -> Array:
+    return logits if logits.shape[1] == 1 else take(logits, index[:, None])
+
+
 @placed_like_rows
-def _logits_at(_: None, logits: Array, index: Array, *, width: int) -> Array:
-    chosen = logits if logits.shape[1] == 1 else take(logits, index[:, None])
-    return pad_last(chosen[..., :width], width, -np.inf)
+def _fitted(_: None, logits: Array, *, width: int) -> Array:
+    return pad_last(logits[..., :width], width, -np.inf)
 
 
 def _draw(
     sampler: Sampler, state: SamplerState, logits: Array, index: Array
 ) -> tuple[SamplerState, Array]:
     """The state after a token drawn from `logits[r, index[r]]`, and that token or -1."""
-    logits = _logits_at(None, logits, index, width=state.logits_width)
+    logits, width = rearranged(_logits_at, logits, index), sampler._logits_width(state)
+    if logits.shape[-1] != width:
+        if sampler._parts > 1:
+            raise ValueError(
+                f"under vocab_axis a DraftModel's logits must be split as the target's are, in "
+                f"parts of {width}, got {logits.shape[-1]}"
+            )
+        logits = _fitted(None, logits, width=width)
     after = sampler.verify(state, logits, np.zeros((len(logits), 0), np.int32))
     return after, jnp.where(after.lengths > state.lengths, after.tokens, -1)
 

@@ -4,18 +4,17 @@ import importlib.util
 
 import pytest
 from support import fresh_process
+from support.absent_parts import FEATURES, PARTS, ROWS
 from support.extension_process import built
 
 pytestmark = built
 each_axis_type = pytest.mark.parametrize("axis_type", ["auto", "explicit"])
 
 
-def compiled(scenario, axis_type):
+def compiled(*arguments, script="absent_gpus"):
     if not any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13)):
         pytest.skip("needs JAX's CUDA plugin")
-    return fresh_process.run(
-        "absent_gpus", scenario, axis_type, JAX_SKIP_CUDA_CONSTRAINTS_CHECK="1"
-    )
+    return fresh_process.run(script, *arguments, JAX_SKIP_CUDA_CONSTRAINTS_CHECK="1")
 
 
 @each_axis_type
@@ -26,11 +25,31 @@ def test_sharded_rows_need_no_collective(scenario, axis_type):
     assert {len(x["kernels"]) for x in programs.values()} == {1}
 
 
-@each_axis_type
-def test_a_sharded_vocabulary_does_need_one(axis_type):
-    program = compiled("vocabulary", axis_type)["sample"]
+def test_a_vocabulary_that_is_not_known_to_be_split_is_gathered():
+    program = compiled("vocabulary", "auto")["sample"]
     assert program["kernels"] == ["sample"]
     assert {"all-gather", "all-to-all"} & set(program["collectives"])
+
+
+def test_what_the_parts_of_a_vocabulary_send_does_not_grow_with_it():
+    programs, larger = (compiled(vocab, script="absent_parts") for vocab in ("8192", "151936"))
+    assert programs == larger
+    assert all("split_open" in program["kernels"] for program in programs.values())
+    assert "score_backward" in programs["score"]["kernels"]
+
+    # The bytes that a part sends for each row, as docs/sharding.md gives them.
+    sent = {
+        "no filter": [136],
+        "top-k": [136 + 12 * 50],
+        "traced top-k": [2184, 2184],
+        "min-p": [136, 136],
+        "top-p": [136, 1160, 2184, 2184],
+        "top-p in float32": [1160, *[2184] * 5],
+        "score": [136],
+    }
+    expected = {name: [["all-gather", n * ROWS * PARTS] for n in x] for name, x in sent.items()}
+    expected["score_hidden"] = [*expected["score"], ["all-reduce", ROWS * FEATURES * 2]]
+    assert {name: programs[name]["collectives"] for name in expected} == expected
 
 
 @each_axis_type

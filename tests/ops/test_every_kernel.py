@@ -16,6 +16,7 @@ from support.automata import WORDY_WIDTH, varied, wander
 from support.constraints import EOS
 from support.edits import PENALTIES, check_steps
 from support.history import TOKENS, varied_sequences
+from support.parts import AXIS, over_parts
 from support.scoring import check_records, check_score, check_score_hidden
 from support.selection import check_sample, varied_rows
 
@@ -59,6 +60,21 @@ def check_paths(paths, vocab, dtype, **options):
 @pytest.mark.parametrize("first", range(0, len(PATHS), 2))
 def test_sample_and_filter_by_several_blocks(first):
     check_paths(PATHS[first : first + 2], WIDE, jnp.bfloat16)
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float32])
+def test_a_split_vocabulary(dtype):
+    kinds, *settings = map(np.array, zip(*PATHS, strict=True))
+    options = dict(zip(("temperature", "top_k", "top_p", "min_p"), settings, strict=True)) | CUDA
+    logits, key = varied_rows(2 * NARROW, dtype)[kinds], jax.random.key(0)
+
+    def part(x):
+        token = jd.sample(key, x, vocab_axis=AXIS, **options).token
+        return token, jd.score(x, token, top_logprobs=3, vocab_axis=AXIS, **options).top_tokens
+
+    token, best = over_parts(part, 2, logits)
+    assert_same(token, jd.sample(key, logits, **options).token)
+    assert_same(best, jd.score(logits, token, top_logprobs=3, **options).top_tokens)
 
 
 def test_sample_and_filter_by_one_block():

@@ -87,10 +87,13 @@ def contents(function, inputs, specs, mesh):
     }
 
 
-def main(scenario, axis_type):
+def four_gpus():
     jax.devices()  # the plugin must be loaded before it is asked for a topology
-    topology = topologies.get_topology_desc("", "cuda", topology="1x1x4", target_config=H100)
-    mesh = Mesh(np.array(topology.devices), ("rows",), (AxisType[axis_type.title()],))
+    return topologies.get_topology_desc("", "cuda", topology="1x1x4", target_config=H100).devices
+
+
+def main(scenario, axis_type):
+    mesh = Mesh(np.array(four_gpus()), ("rows",), (AxisType[axis_type.title()],))
     programs = {f.__name__: f for f in (rows, vmap, vocabulary, generate)}[scenario]()
     print(json.dumps({name: contents(*program, mesh) for name, *program in programs}))
 

@@ -39,8 +39,8 @@ struct ScoreBackwardArgs {
   Rows<const int32_t> tokens;
   Replay replay;
   Scores scores;
-  Rows<const float> d_logprob, d_entropy;  // 0 if absent
-  Rows<void> d_logits;                     // may be the logits
+  Rows<const float> d_logprob, d_entropy, d_mass;  // 0 if absent
+  Rows<void> d_logits;                             // may be the logits
 };
 
 cudaError_t LaunchScore(const ScoreArgs& args, int64_t rows, cudaStream_t stream);

@@ -2,9 +2,11 @@
 //
 // With p a kept token's probability, H the entropy and T the temperature, its logit gets
 //
-//   (d_logprob * ([it is the row's token] - p) - d_entropy * p * (log p + H)) / T
+//   (d_logprob * ([it is the row's token] - p) - d_entropy * p * (log p + H) + d_mass * p) / T
 //
-// and any other gets 0. The forward pass saved all that this needs, so blocks share nothing: each
+// and any other gets 0. Only a part of a split vocabulary has a d_mass.
+//
+// The forward pass saved all that this needs, so blocks share nothing: each
 // takes a stretch of a row's tiles. A listed row's record becomes a bitmask of that stretch.
 #include "kernels/core/lines.cuh"
 #include "kernels/scoring/score.h"
@@ -24,6 +26,7 @@ class Gradient {
     const float temperature = Capped(*args.temperature[row]), log_mass = *scores.log_mass[row];
     const float logprob = *scores.logprob[row], entropy = *scores.entropy[row];
     const float d_entropy = args.d_entropy.value_or(row, 0.0f);
+    const float d_mass = args.d_mass.value_or(row, 0.0f);
     float d_logprob = args.d_logprob.value_or(row, 0.0f);
     top_ = *scores.top[row], cut_value_ = *scores.cut_value[row], cut_id_ = *scores.cut_id[row];
     token = *args.tokens[row];
@@ -33,9 +36,10 @@ class Gradient {
 
     rate_ = RateOf(temperature), inverse_ = 1 / temperature;
     const float best = expf(-log_mass), p = expf(logprob);  // probabilities
-    constant_ = -best * (d_logprob + d_entropy * (entropy - log_mass));
+    constant_ = -best * (d_logprob - d_mass + d_entropy * (entropy - log_mass));
     slope_ = -best * d_entropy * kLn2;
-    of_token = (d_logprob * (1 - p) - d_entropy * (p * (logprob + entropy))) * inverse_;
+    of_token =
+        (d_logprob * (1 - p) - d_entropy * (p * (logprob + entropy)) + d_mass * p) * inverse_;
   }
 
   // Turns a group's values into their gradients, as if none were the row's token.

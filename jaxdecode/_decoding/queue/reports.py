@@ -19,6 +19,8 @@ from jaxdecode._decoding.queue.plan import Plan
 from jaxdecode._decoding.queue.requests import Outputs, Queue, own_options
 from jaxdecode._decoding.results import Generation, is_running
 from jaxdecode._decoding.rows import gather_rows
+from jaxdecode._ffi.hosts import within_one_host
+from jaxdecode._ops.split.axis import on_first_part
 
 OnFinish: TypeAlias = Callable[[int, Generation], object]
 
@@ -32,9 +34,10 @@ def import_tqdm() -> Any:
     return import_extra("tqdm.auto", "progress").tqdm
 
 
-def _open_bar(total: Array) -> np.int32:
+def _open_bar(speaks: Array, total: Array) -> np.int32:
     number = next(_numbers)
-    _bars[number] = import_tqdm()(total=int(total), unit="request")
+    if speaks:
+        _bars[number] = import_tqdm()(total=int(total), unit="request")
     return np.int32(number)
 
 
@@ -56,9 +59,12 @@ class Reports:
     def wanted(self) -> bool:
         return self.progress or self.on_finish is not None
 
-    def open(self, requests: int) -> Array | None:
+    def open(self, queue: Queue) -> Array | None:
         """The bar's number."""
-        return io_callback(_open_bar, _NUMBER, np.int32(requests)) if self.progress else None
+        if not self.progress:
+            return None
+        total = within_one_host("progress", np.int32(len(queue.prompts)))
+        return io_callback(_open_bar, _NUMBER, on_first_part(queue._vocab_axes), total)
 
     def send(
         self, bar: Array | None, queue: Queue, outputs: Outputs, ended: Array, plan: Plan
@@ -73,11 +79,13 @@ class Reports:
         entries, count = unsplit(functools.partial(_completed, plan=plan), outputs, ended)
         if (on_finish := self.on_finish) is not None:
 
-            def on_host(index: Array, generation: Generation) -> None:
-                on_finish(int(index), jax.tree.map(np.asarray, generation))
+            def on_host(speaks: Array, index: Array, generation: Generation) -> None:
+                if speaks:
+                    on_finish(int(index), jax.tree.map(np.asarray, generation))
 
             def deliver(i: Array, _: None) -> None:
-                io_callback(on_host, None, *unsplit(_result, queue, outputs, entries, i))
+                result = unsplit(_result, queue, outputs, entries, within_one_host("on_finish", i))
+                io_callback(on_host, None, on_first_part(queue._vocab_axes), *result)
 
             lax.fori_loop(jnp.zeros_like(count), count, deliver, None)
         return None if bar is None else io_callback(_move_bar, _NUMBER, bar, count)

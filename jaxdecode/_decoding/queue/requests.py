@@ -4,6 +4,8 @@ The queue is begun as `generate` would begin it. A row carries its key and its c
 into whichever slot it gets, so nothing that it draws depends on the slot.
 """
 
+from collections.abc import Hashable
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -45,6 +47,10 @@ class Queue:
     sampler: Sampler
     state: SamplerState
     prompts: Array
+
+    @property
+    def _vocab_axes(self) -> tuple[Hashable, ...]:
+        return self.sampler._vocab_axes
 
     def slots_sampler(self, rows: Array) -> Sampler:
         """The sampler with an entry for each of these rows of the queue."""

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxdecode._core.checks import as_int32, pad_to
 from jaxdecode._core.options import Option, options_of
@@ -20,6 +20,7 @@ from jaxdecode._decoding.rows import put_rows
 from jaxdecode._decoding.sampling.settings import Settings
 from jaxdecode._decoding.sampling.state import SamplerState, reset, start
 from jaxdecode._ops.sampling.bias import TokenBias, dense
+from jaxdecode._ops.split.options import own_bias
 from jaxdecode.constraints._entries import fit_entries, require_entries, with_entries
 from jaxdecode.constraints._launched import using
 
@@ -114,9 +115,12 @@ def _with_entries(
 
     held = settings._array(option.name)
     if not isinstance(held, TokenBias):
-        return put(
-            held, dense(new, logits_width) if isinstance(new, TokenBias) else new, option.blank
-        )
+        if isinstance(new, TokenBias) and settings._parts > 1:
+            width = logits_width // settings._parts
+            new = own_bias(new, lax.axis_index(settings._vocab_axes) * width, width)
+        elif isinstance(new, TokenBias):
+            new = dense(new, logits_width)
+        return put(held, new, option.blank)
     if not isinstance(new, TokenBias | None):
         raise ValueError("bias must be dicts, unless the sampler is built with an array [B, V]")
     ids, values = (None, None) if new is None else (new.ids, new.values)

@@ -15,10 +15,11 @@ from jaxdecode._decoding.sampling.settings import Settings
 from jaxdecode._decoding.sampling.state import SamplerState, spread_key
 from jaxdecode._ops.sampling.bias import TokenBias
 from jaxdecode._ops.sampling.edits import penalty_edits
-from jaxdecode._ops.sampling.penalties import apply_penalties
 from jaxdecode._ops.sampling.sample import draw
 from jaxdecode._ops.scoring.extras import draw_with_extras, score_raw
 from jaxdecode._ops.scoring.score import score
+from jaxdecode._ops.split.axis import Split
+from jaxdecode._ops.split.penalties import penalise
 
 
 @pytree
@@ -37,18 +38,13 @@ def choose(
     option = functools.partial(settings._per_row, rows=len(logits))
     adjusted = logits if processed is None else processed
     penalties = {name: option(f"{name}_penalty") for name in settings._penalties}
-    edits, history = None, state.history
+    edits, history, split = None, state.history, Split.find(settings.vocab_axis, logits)
     # A state that another sampler began may have no history of these penalties.
     if settings._keeps_history and history is not None and history.penalties == tuple(penalties):
         edits = penalty_edits(history, penalties)
     elif penalties:
-        adjusted = apply_penalties(
-            adjusted,
-            state.generated,
-            prompt=state.prompt,
-            **penalties,
-            implementation=settings.implementation,
-        )
+        seen = {"generated": state.generated, "prompt": state.prompt}
+        adjusted = penalise(split, adjusted, seen, penalties, settings.implementation)
     temperature = option("temperature")
     if state.key is None and state.row_key is None:
         # A traced temperature escaped the check in `init`. NaN makes its row invalid.
@@ -68,14 +64,21 @@ def choose(
     wants_extras = listed or settings.tempered_logprobs or settings.entropies
     # The kernel with extras takes no edits, and would spread a dict for each row into an array.
     dicts = isinstance(sampling["bias"], TokenBias) and sampling["bias"].ndim > 1
-    if wants_extras and adjusted is logits and not edits and not dicts:
+    if wants_extras and adjusted is logits and not edits and not dicts and split is None:
         drawn, extras = draw_with_extras(keys, logits, top_logprobs=listed, **noise, **sampling)
     else:
-        drawn, extras = draw(keys, adjusted, penalties=edits, **noise, **sampling), None
+        extras = None
+        drawn = draw(keys, adjusted, penalties=edits, vocab_axis=split, **noise, **sampling)
     raw_logprob = drawn.raw_logprob
     if extras is None and (wants_extras or adjusted is not logits):
         raw_logprob, extras = score_raw(
-            logits, drawn.token, temperature, option("vocab_size"), listed, settings.implementation
+            logits,
+            drawn.token,
+            temperature,
+            option("vocab_size"),
+            listed,
+            settings.implementation,
+            split,
         )
     values: dict[str, PyTree] = {}
     if extras is not None:
@@ -86,7 +89,9 @@ def choose(
             "top_logprobs": extras.top_logprobs,
         }
     if settings.kept_tokens:
-        kept = score(adjusted, drawn.token, top_logprobs=settings.kept_tokens, **sampling)
+        kept = score(
+            adjusted, drawn.token, top_logprobs=settings.kept_tokens, vocab_axis=split, **sampling
+        )
         values |= {"kept_tokens": kept.top_tokens, "num_kept": kept.num_kept}
     records = {"logprobs": drawn.logprob, "raw_logprobs": raw_logprob}
     return Choice(drawn.token, drawn.valid, records | {"extras": pack(settings._extras, values)})

@@ -1,13 +1,14 @@
 """A `Sampler`'s options, which its docstring describes."""
 
 import dataclasses
+from collections.abc import Hashable
 
 import numpy as np
 
 from jaxdecode._core.checks import as_int32, require, static_flag, static_int
 from jaxdecode._core.options import Ids, Option
 from jaxdecode._core.pytree import static
-from jaxdecode._core.types import IdSets, Numbers
+from jaxdecode._core.types import AxisName, IdSets, Numbers
 from jaxdecode._decoding.sampling.extras import Extra
 from jaxdecode._decoding.strategy import Options
 from jaxdecode._ops.sampling.decay import DECAY, MINIMUM
@@ -15,6 +16,7 @@ from jaxdecode._ops.sampling.noise import Mode, check_mode
 from jaxdecode._ops.sampling.options import MIN_P, TEMPERATURE, TOP_K, TOP_P
 from jaxdecode._ops.sampling.penalties import FREQUENCY, PENALTIES, PRESENCE
 from jaxdecode._ops.scoring.arguments import check_listed
+from jaxdecode._ops.split.axis import check_vocab_axis, mapped_parts, vocab_axes
 
 _MAX_LENGTHS = Option("max_lengths", as_int32, lambda n: n >= 0, "zero or more", off=2**31 - 1)
 
@@ -37,10 +39,12 @@ class Settings(Options):
     entropies: bool = static(default=False)
     kept_tokens: int = static(default=0)
     mode: Mode = static(default="low")
+    vocab_axis: AxisName = static(default=None)  # inside a step, the `Split` that it stands for
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_mode(self.mode)
+        check_vocab_axis(self.vocab_axis)
         if self.num_samples is not None:
             self._set("num_samples", static_int("num_samples", self.num_samples, 1))
         for name in ("top_logprobs", "kept_tokens"):
@@ -62,14 +66,22 @@ class Settings(Options):
         return self.num_samples or 1
 
     @property
+    def _parts(self) -> int:
+        return mapped_parts(self.vocab_axis) or 1
+
+    @property
+    def _vocab_axes(self) -> tuple[Hashable, ...]:
+        return vocab_axes(self.vocab_axis)
+
+    @property
     def _penalties(self) -> tuple[str, ...]:
         """The names that `apply_penalties` has for those that are on."""
         return tuple(p.name for p in PENALTIES if self._array(f"{p.name}_penalty") is not None)
 
     @property
     def _keeps_history(self) -> bool:
-        """Whether the sampler applies penalties as it reads. `kept_tokens` needs them written."""
-        return bool(self._penalties) and not self.kept_tokens
+        """Whether the sampler applies penalties as it reads, or needs them written."""
+        return bool(self._penalties) and not self.kept_tokens and self.vocab_axis is None
 
     @property
     def _extras(self) -> dict[str, Extra]:

@@ -69,15 +69,15 @@ def _ahead(settings: Settings, state: SamplerState, drafts: Array) -> SamplerSta
 @placed_like_rows
 def _positions(
     settings: Settings, logits: Array, state: SamplerState, drafts: Array
-) -> list[tuple[Array, SamplerState]]:
-    """What a processor sees at each position."""
+) -> list[SamplerState]:
+    """The state that a processor sees at each position."""
     count = logits.shape[1]
     if count == 1:
-        return [(logits[:, 0], replaced(only_rows(state), counter=None))]
+        return [replaced(only_rows(state), counter=None)]
     # A draft's records are not known until it has been drawn.
     wide = replaced(_ahead(settings, state, drafts), logprobs=None, raw_logprobs=None, extras=None)
     wide = replaced(only_rows(wide), width=state.width, counter=None)
-    return [(logits[:, i], jax.tree.map(lambda x, i=i: x[i::count], wide)) for i in range(count)]
+    return [jax.tree.map(lambda x, i=i: x[i::count], wide) for i in range(count)]
 
 
 def process_each_row(settings: Settings, logits: Array, state: SamplerState) -> Array:
@@ -104,7 +104,8 @@ def verify(
         positions = _positions(settings, logits, state, drafts)
         try:
             processed = [
-                process_each_row(settings, own, with_rows(state, at)) for own, at in positions
+                process_each_row(settings, logits[:, i], with_rows(state, at))
+                for i, at in enumerate(positions)
             ]
         except (AttributeError, KeyError, TypeError, ValueError):
             if not drafts.shape[1]:

@@ -8,11 +8,14 @@ from jax import Array, ShapeDtypeStruct
 
 from jaxdecode._core.checks import align, as_logits
 from jaxdecode._core.pytree import pytree
-from jaxdecode._core.types import Bias, Bitmask, Keys, Logits, Numbers
+from jaxdecode._core.types import AxisName, Bias, Bitmask, Keys, Logits, Numbers
 from jaxdecode._ffi import Implementation, Kernel
-from jaxdecode._ops.sampling import noise, options, sample_twin
+from jaxdecode._ops.sampling import noise, sample_twin
 from jaxdecode._ops.sampling.edits import Edits, edited, split_bias, take_edits
 from jaxdecode._ops.sampling.noise import Mode
+from jaxdecode._ops.split import draw as split_draw
+from jaxdecode._ops.split.axis import Split
+from jaxdecode._ops.split.options import check_options, whole_width
 
 
 @pytree(result=True)
@@ -60,9 +63,9 @@ _sample_kernel = Kernel(
 )
 
 
-def _operands(logits: Logits, *filters: Numbers | None, **settings: Any) -> dict[str, Any]:
+def _operands(logits: Logits, split: Split | None = None, **settings: Any) -> dict[str, Any]:
     logits = as_logits(logits)
-    return {"logits": logits, **options.check_options(logits, *filters, **settings)}
+    return {"logits": logits, **check_options(split, logits, **settings)}
 
 
 def filter_logits(
@@ -88,7 +91,14 @@ def filter_logits(
         [-inf, 2.0, 1.5]
     """
     operands = _operands(
-        logits, temperature, top_k, top_p, min_p, bias=bias, bitmask=bitmask, vocab_size=vocab_size
+        logits,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        min_p=min_p,
+        bias=bias,
+        bitmask=bitmask,
+        vocab_size=vocab_size,
     )
     return _filter_kernel(operands, operands["logits"].ndim - 1, implementation)[0]
 
@@ -105,6 +115,7 @@ def sample(
     bitmask: Bitmask | None = None,
     vocab_size: Numbers | None = None,
     mode: Mode = "low",
+    vocab_axis: AxisName = None,
     implementation: Implementation = None,
 ) -> Sample:
     """Draws one token a row: the token of `jax.random.categorical(key, filter_logits(...))`.
@@ -130,6 +141,10 @@ def sample(
         mode: `"high"` draws finer noise, for tokens rarer than one in ten million. `"fast"` is as
             fine, and several times quicker on a GPU where no filter is set. Both give the same
             distribution as `"low"`, but other tokens than `jax.random.categorical`'s.
+        vocab_axis: The mesh or `vmap` axis that splits the vocabulary into equal, consecutive
+            parts, so that the logits need not be gathered. On an Explicit mesh it is inferred.
+            Under `shard_map` and `vmap`, an array `bias` is split as the logits are, and all ids,
+            `bitmask` and `vocab_size` are of the whole vocabulary.
         implementation: `"cuda"`, `"xla"`, or None for the kernel wherever it can run.
 
     Example:
@@ -149,6 +164,7 @@ def sample(
         bitmask=bitmask,
         vocab_size=vocab_size,
         mode=mode,
+        vocab_axis=vocab_axis,
         implementation=implementation,
     )
 
@@ -160,10 +176,18 @@ def draw(
     bias: Bias | None,
     implementation: Implementation,
     penalties: Edits | None = None,
+    vocab_axis: AxisName = None,
     **settings: Any,
 ) -> Sample:
     """`sample`, which also takes `penalty_edits` and the `counter` of `check_draw`."""
-    bias, listed = split_bias(bias, as_logits(logits))
+    logits = as_logits(logits)
+    if (split := Split.find(vocab_axis, logits)) is not None:
+        assert penalties is None
+        operands, static = check_draw(
+            key, logits, split=split, bias=bias, implementation=implementation, **settings
+        )
+        return Sample(*split_draw.draw(split, operands, implementation, static["mode"]))
+    bias, listed = split_bias(bias, logits)
     operands, static = check_draw(key, logits, bias=bias, implementation=implementation, **settings)
     operands |= listed | (penalties or {})
     return Sample(*_sample_kernel(operands, operands["logits"].ndim - 1, implementation, **static))
@@ -174,6 +198,7 @@ def check_draw(
     logits: Logits,
     *,
     counter: Array | None = None,
+    split: Split | None = None,
     mode: Mode = "low",
     implementation: Implementation,
     **settings: Any,
@@ -184,8 +209,8 @@ def check_draw(
     from one key need that, since they may differ in length.
     """
     static = {"mode": noise.check_mode(mode), "pure_jax": int(implementation == "xla")}
-    operands = _operands(logits, **settings)
-    rows, width = operands["logits"].shape[:-1], operands["logits"].shape[-1]
+    operands = _operands(logits, split, **settings)
+    rows, width = operands["logits"].shape[:-1], whole_width(split, operands["logits"])
     words = noise.key_words(key)
     if words.shape[:-1] not in ((), rows):
         raise ValueError(

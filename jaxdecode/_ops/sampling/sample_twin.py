@@ -34,7 +34,9 @@ class Filtered(NamedTuple):
         return kept
 
 
-def _temper(top: Array, temperature: Array, top_p: Array | None, min_p: Array | None) -> Tempering:
+def temper_row(
+    top: Array, temperature: Array, top_p: Array | None, min_p: Array | None
+) -> Tempering:
     p = np.float32(1) if top_p is None else top_p
     valid = ~jnp.isnan(p) & (True if min_p is None else (min_p >= 0) & (min_p <= 1))
     return temper(top, temperature, valid=valid, greedy=jnp.asarray(p <= 0))
@@ -61,7 +63,7 @@ def filter_row(
         widths = [vocab]
     values, ids = shortlist(x, jnp.where(temperature == 0, 1, needed), widths)
 
-    row = _temper(values[..., 0], temperature, top_p, min_p)
+    row = temper_row(values[..., 0], temperature, top_p, min_p)
     drawn = row.valid & ~row.greedy
     p = None if top_p is None else jnp.where(drawn, top_p, 1)
     # Widened from 16 bits, a value's low bits are zero, and bisection can stop before them.
@@ -77,7 +79,7 @@ def filter_logits(**operands: Any) -> tuple[Array]:
     return (jnp.where(f.row.valid[..., None], kept, jnp.nan),)
 
 
-def _best_id(scores: Array, ids: Array) -> Array:
+def best_id(scores: Array, ids: Array) -> Array:
     """The id of the highest score, the lowest among equals, in whatever order `ids` lie."""
 
     def better(a: Sequence[Array], b: Sequence[Array]) -> tuple[Array, Array]:
@@ -106,7 +108,7 @@ def sample(
 
     def from_shortlist() -> tuple[Array, Array]:
         scores, mass = draw(f.values, f.ids)
-        return _best_id(scores, f.ids), mass
+        return best_id(scores, f.ids), mass
 
     def from_row() -> tuple[Array, Array]:
         # On a CPU, one argmax would take the hash into its own loop, which is not vectorised.
@@ -136,7 +138,7 @@ def smooth_filter_logits(
     **adjustments: Array | None,
 ) -> tuple[Array]:
     x = adjusted(logits, **adjustments)
-    row = _temper(row_max(x), temperature, top_p, min_p)
+    row = temper_row(row_max(x), temperature, top_p, min_p)
     return (jnp.where(results[0] > -jnp.inf, row.scale(x), results[0]),)
 
 

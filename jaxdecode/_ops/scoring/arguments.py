@@ -12,8 +12,9 @@ from jaxdecode._core.options import Option
 from jaxdecode._core.placement import run_sharded, spec_of
 from jaxdecode._core.pytree import pytree
 from jaxdecode._core.types import AnyArray, Bias, Nested, Numbers, TokenIds
-from jaxdecode._ops.sampling import options
 from jaxdecode._ops.scoring.twin import SAVED
+from jaxdecode._ops.split.axis import Split
+from jaxdecode._ops.split.options import check_options, whole_width
 
 MAX_LISTED = 2048  # the kernels sort this many in one block
 _NUM_KEPT = Option("num_kept", as_int32, lambda n: n >= 0, "zero or more", off=0)
@@ -56,6 +57,7 @@ def check_listed(name: str, count: int | None) -> int:
 
 
 def check_operands(
+    split: Split | None,
     logits: AnyArray,
     tokens: TokenIds,
     kept_tokens: Nested | None,
@@ -63,7 +65,7 @@ def check_operands(
     **settings: Bias | None,
 ) -> dict[str, AnyArray | None]:
     """The kernel's operands after `logits`, of which only the shape and dtype are read."""
-    rows, width = logits.shape[:-1], logits.shape[-1]
+    rows, width = logits.shape[:-1], whole_width(split, logits)
     ids = as_int32("tokens", tokens)
     # Broadcasting would hide a token that is paired with the wrong row.
     if ids.shape not in (rows, ()):
@@ -71,7 +73,7 @@ def check_operands(
     _require_ids("tokens", ids, width)
     operands = {
         "tokens": align("tokens", ids, rows),
-        **options.check_options(logits, **settings),
+        **check_options(split, logits, **settings),
         "kept_tokens": None,
         "num_kept": _NUM_KEPT.per_row(num_kept, rows),
     }

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import AbstractMesh, PartitionSpec
 
-from jaxdecode._core.placement import vary, varying_axes
+from jaxdecode._core.placement import types_of, vary
 from jaxdecode._core.types import PyTree
 
 # `step(rows, shared, counts) -> (by_row, addends)` for one chunk. Where `counts` (a bool a row) is
@@ -75,11 +75,15 @@ def _loop(
         by_row = jax.tree.map(write, so_far[0], by_row)
         return (by_row, jax.tree.map(jnp.add, so_far[1], addends)), None
 
-    firsts, varying = jnp.arange(0, count, size, jnp.int32), varying_axes((rows, shared))
-    by_row, sums = jax.eval_shape(run, firsts[0])[1]
+    firsts = jnp.arange(0, count, size, jnp.int32)
+    by_row, sums = types_of(lambda first: run(first)[1], firsts[0])
     blank = (
-        jax.tree.map(lambda x: vary(jnp.zeros((count, *x.shape[1:]), x.dtype), varying), by_row),
-        jax.tree.map(lambda x: vary(jnp.zeros(x.shape, x.dtype), varying), sums),
+        jax.tree.map(lambda x: _zeros((count, *x.shape[1:]), x), by_row),
+        jax.tree.map(lambda x: _zeros(x.shape, x), sums),
     )
     # In reverse, so that the rows which the last chunk does not count are written again.
     return lax.scan(turn, blank, firsts, reverse=True)[0]
+
+
+def _zeros(shape: tuple[int, ...], like: jax.core.ShapedArray) -> Array:
+    return vary(jnp.zeros(shape, like.dtype), like.mat.varying)

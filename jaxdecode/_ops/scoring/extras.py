@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 
-from jaxdecode._core.types import Keys, Logits
+from jaxdecode._core.types import AxisName, Keys, Logits
 from jaxdecode._ffi import Implementation, Kernel
 from jaxdecode._ops.sampling import sample, sample_twin
 from jaxdecode._ops.scoring.arguments import score_shapes
@@ -30,9 +30,11 @@ def score_raw(
     vocab_size: Array | None,
     top_logprobs: int,
     implementation: Implementation,
+    vocab_axis: AxisName = None,
 ) -> tuple[Array, Extras]:
     """`token`'s raw log-probability and the extras, in two reads. XLA drops an unused one."""
     common: dict[str, Any] = {"vocab_size": vocab_size, "implementation": implementation}
+    common["vocab_axis"] = vocab_axis
     raw = score(logits, token, top_logprobs=top_logprobs, **common)
     tempered = score(logits, token, temperature=temperature, entropy=True, **common)
     assert tempered.entropy is not None

@@ -6,10 +6,12 @@ import numpy as np
 
 from jaxdecode._core.checks import as_float32, as_logits, static_flag, static_int
 from jaxdecode._core.options import Option
-from jaxdecode._core.types import Bias, Bitmask, Nested, Numbers, TokenIds
+from jaxdecode._core.types import AxisName, Bias, Bitmask, Nested, Numbers, TokenIds
 from jaxdecode._ffi import Composite, Implementation
 from jaxdecode._ops.scoring import arguments, hidden_passes
 from jaxdecode._ops.scoring.arguments import Score
+from jaxdecode._ops.split import score as split_score
+from jaxdecode._ops.split.axis import Split
 
 _SOFT_CAP = Option("soft_cap", as_float32, lambda cap: cap > 0, "above zero", off=np.inf)
 # Each chunk reads the head and adds to its gradient, which a matmul of this many rows hides.
@@ -47,12 +49,14 @@ def score_hidden(
     num_kept: Numbers | None = None,
     entropy: bool = False,
     top_logprobs: int = 0,
+    vocab_axis: AxisName = None,
     implementation: Implementation = None,
 ) -> Score:
     """`score(hidden @ head.T, tokens, ...)`, with the logits made a chunk of rows at a time.
 
     The backward pass makes each chunk again, and sums the head's gradient in float32. Over several
-    devices, each takes an equal share of the rows and gathers the head once.
+    devices, each takes an equal share of the rows and gathers the head once, unless the vocabulary
+    is split.
 
     Args:
         hidden: `[..., D]` in float32, bfloat16 or float16.
@@ -63,6 +67,7 @@ def score_hidden(
             `2 * D`, kept from 256 to 2048.
         temperature, top_k, top_p, min_p, bias, bitmask, vocab_size: As for `sample`.
         kept_tokens, num_kept, entropy, top_logprobs, implementation: As for `score`.
+        vocab_axis: As for `sample`, but it splits the first axis of `head`.
     """
     hidden, head = as_logits(hidden, "hidden"), as_logits(head, "head")
     rows, features = hidden.shape[:-1], hidden.shape[-1]
@@ -71,7 +76,9 @@ def score_hidden(
             f"head must have shape [V, {features}] to match hidden {hidden.shape}, got {head.shape}"
         )
     dtype = jnp.promote_types(hidden.dtype, head.dtype)
+    split = Split.find(vocab_axis, head, 0, hidden)
     operands = arguments.check_operands(
+        split,
         np.broadcast_to(np.zeros((), dtype), (*rows, len(head))),
         tokens,
         kept_tokens,
@@ -97,5 +104,8 @@ def score_hidden(
         "head": head.reshape((1,) * len(rows) + head.shape),
         "soft_cap": _SOFT_CAP.per_row(soft_cap, rows),
     }
-    results = _kernel(projection | operands, len(rows), implementation, plan=plan)
+    if split is None:
+        results = _kernel(projection | operands, len(rows), implementation, plan=plan)
+    else:
+        results = split_score.score_hidden(split, projection | operands, implementation, plan)
     return arguments.as_score(results, with_entropy)

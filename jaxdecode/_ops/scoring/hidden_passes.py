@@ -13,7 +13,7 @@ from jax.sharding import AbstractMesh
 
 from jaxdecode._core.types import PyTree
 from jaxdecode._ffi import Implementation
-from jaxdecode._ops.scoring import score, twin
+from jaxdecode._ops.scoring import passes, twin
 from jaxdecode._ops.scoring.chunks import over_chunks
 from jaxdecode._ops.scoring.twin import SAVED, Saved
 
@@ -29,6 +29,11 @@ class Plan(NamedTuple):
     chunk_size: int
     top_logprobs: int
     precision: str | None  # JAX's default for matmuls where `score_hidden` was called
+    shares: bool = False  # whether the head is one part of a split vocabulary
+
+    @property
+    def smooth(self) -> Callable[..., Sequence[Array]]:
+        return twin.smooth_share if self.shares else twin.smooth_score
 
 
 def _matmul(plan: Plan, spec: str, a: Array, b: Array, dtype: np.dtype | type) -> Array:
@@ -58,17 +63,30 @@ def _live(results: Sequence[Array], x: Array) -> Array:
     return jnp.where(jnp.isnan(Saved(*results[:SAVED]).log_mass)[:, None], 0, x)
 
 
-def forward(
-    plan: Plan, implementation: Implementation, mesh: AbstractMesh | None, **operands: Array
+def score_chunks(
+    score: Callable[[Operands], Sequence[Array]],
+    operands: Operands,
+    plan: Plan,
+    mesh: AbstractMesh | None,
 ) -> Sequence[Array]:
+    """Calls `score` with each chunk's logits and other operands."""
+
     def step(chunk: Operands, _: None, counts: Array) -> tuple[PyTree, Operands]:
         logits = _capped(
             _logits(plan, chunk.pop("hidden"), chunk.pop("head")), chunk.pop("soft_cap")
         )
-        chunk = {"logits": logits, **chunk}
-        return score.kernel(chunk, 1, implementation, top_logprobs=plan.top_logprobs), {}
+        return score({"logits": logits, **chunk}), {}
 
     return _run(step, operands, None, plan, mesh)[0]
+
+
+def forward(
+    plan: Plan, implementation: Implementation, mesh: AbstractMesh | None, **operands: Array
+) -> Sequence[Array]:
+    def score(chunk: Operands) -> Sequence[Array]:
+        return passes.kernel(chunk, 1, implementation, top_logprobs=plan.top_logprobs)
+
+    return score_chunks(score, operands, plan, mesh)
 
 
 def smooth(results: Sequence[Array], plan: Plan, **operands: Array) -> Sequence[Array]:
@@ -77,7 +95,7 @@ def smooth(results: Sequence[Array], plan: Plan, **operands: Array) -> Sequence[
         chunk = dict(chunk)
         logits = _logits(plan, _live(results, chunk.pop("hidden")), chunk.pop("head"))
         chunk["logits"] = _capped(logits, chunk.pop("soft_cap"))
-        return tuple(twin.smooth_score(results, top_logprobs=plan.top_logprobs, **chunk)), {}
+        return tuple(plan.smooth(results, top_logprobs=plan.top_logprobs, **chunk)), {}
 
     return _run(step, operands, results, plan, None)[0]
 
@@ -108,13 +126,14 @@ def backward(
         # Without the checkpoint, the cap's derivative would keep float32 copies of the logits.
         cap = _capped if soft_cap is None else jax.checkpoint(_capped)
         logits, uncap = jax.vjp(cap, _logits(plan, hidden, head), soft_cap)
-        found = score.backward(
+        found = passes.backward(
             results,
             cotangents,
             of_score,
             implementation=implementation,
             top_logprobs=plan.top_logprobs,
             overwrite=True,
+            smooth=plan.smooth,
             logits=logits,
             **chunk,
         )

@@ -1,72 +1,12 @@
 """Scores given tokens under the distribution that `sample` draws from."""
 
-from collections.abc import Collection, Mapping, Sequence
-
-import jax
-import jax.numpy as jnp
-from jax import Array
-
 from jaxdecode._core.checks import as_logits, static_flag
-from jaxdecode._core.types import Bias, Bitmask, Logits, Nested, Numbers, TokenIds
-from jaxdecode._ffi import Implementation, Kernel
-from jaxdecode._ops.scoring import arguments, twin
+from jaxdecode._core.types import AxisName, Bias, Bitmask, Logits, Nested, Numbers, TokenIds
+from jaxdecode._ffi import Implementation
+from jaxdecode._ops.scoring import arguments, passes
 from jaxdecode._ops.scoring.arguments import Score
-from jaxdecode._ops.scoring.twin import SAVED, Saved
-
-_backward_kernel = Kernel(
-    "score_backward",
-    results=lambda logits, **_: [logits],
-    twin=twin.score_backward,
-    in_place="overwrite",
-)
-
-
-def backward(
-    results: Sequence[Array],
-    cotangents: Sequence[Array | None],
-    wanted: Collection[str],
-    *,
-    implementation: Implementation,
-    top_logprobs: int,
-    overwrite: bool = False,
-    **operands: Array,
-) -> Mapping[str, Array]:
-    """`Kernel`'s backward pass. With `overwrite`, the logits' cotangent may take their place.
-
-    The kernel gives the usual case, from `logprob` and `entropy` to the logits. JAX does the rest.
-    """
-    d_logprob, d_entropy = cotangents[:2]
-    found = {}
-    if "logits" in wanted and all(x is None for x in cotangents[SAVED:]):
-        # The cut stands for the filters.
-        read = {n: x for n, x in operands.items() if n not in ("top_k", "top_p", "min_p")}
-        read = {"logits": read.pop("logits"), **read, **Saved(*results[:SAVED])._asdict()}
-        (found["logits"],) = _backward_kernel(
-            read | {"d_logprob": d_logprob, "d_entropy": d_entropy},
-            results[0].ndim,
-            implementation,
-            overwrite=int(overwrite),
-        )
-    rest = {
-        name: operands[name].astype(jnp.float32) for name in sorted(wanted) if name not in found
-    }
-    if not rest:
-        return found
-
-    def smooth(moved: dict[str, Array]) -> list[Array | None]:
-        again = twin.smooth_score(results, top_logprobs=top_logprobs, **operands | moved)
-        return [None if c is None else x for x, c in zip(again, cotangents, strict=True)]
-
-    return found | jax.vjp(smooth, rest)[1](list(cotangents))[0]
-
-
-kernel = Kernel(
-    "score",
-    results=arguments.score_shapes,
-    twin=twin.score,
-    smooth=twin.smooth_score,
-    backward=backward,
-)
+from jaxdecode._ops.split import score as split_score
+from jaxdecode._ops.split.axis import Split
 
 
 def score(
@@ -84,6 +24,7 @@ def score(
     num_kept: Numbers | None = None,
     entropy: bool = False,
     top_logprobs: int = 0,
+    vocab_axis: AxisName = None,
     implementation: Implementation = None,
 ) -> Score:
     """The log-probability of each token, under the distribution that `sample` draws from.
@@ -95,7 +36,7 @@ def score(
         logits: `[..., V]` in float32, bfloat16 or float16.
         tokens: `[...]`, one id a row. A negative one is padding: its row gives 0 and has no
             gradient, whatever its logits hold.
-        temperature, top_k, top_p, min_p, bias, bitmask, vocab_size: As for `sample`.
+        temperature, top_k, top_p, min_p, bias, bitmask, vocab_size, vocab_axis: As for `sample`.
         kept_tokens: `[..., n]`, padded with -1: the ids that the sampler kept. The distribution is
             then over these and the token, and `top_k`, `top_p` and `min_p` have no effect.
         num_kept: How many the sampler kept. Where that is more than n, the best `num_kept` of these
@@ -105,7 +46,9 @@ def score(
         implementation: `"cuda"`, `"xla"`, or None for the kernel wherever it can run.
     """
     logits = as_logits(logits)
+    split = Split.find(vocab_axis, logits)
     operands = arguments.check_operands(
+        split,
         logits,
         tokens,
         kept_tokens,
@@ -121,5 +64,8 @@ def score(
     listed = arguments.check_listed("top_logprobs", top_logprobs)
     with_entropy = static_flag("entropy", entropy)
     operands = {"logits": logits, **operands}
-    results = kernel(operands, logits.ndim - 1, implementation, top_logprobs=listed)
+    if split is None:
+        results = passes.kernel(operands, logits.ndim - 1, implementation, top_logprobs=listed)
+    else:
+        results = split_score.score(split, operands, implementation, listed)
     return arguments.as_score(results, with_entropy)

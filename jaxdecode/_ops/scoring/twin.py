@@ -155,7 +155,11 @@ def _weigh(
 
 
 def score_backward(
-    d_logprob: Array | None, d_entropy: Array | None, overwrite: int, **operands: Array
+    d_logprob: Array | None,
+    d_entropy: Array | None,
+    d_mass: Array | None,
+    overwrite: int,
+    **operands: Array,
 ) -> tuple[Array]:
     saved = Saved(*(operands.pop(name) for name in Saved._fields))
     log_weights, kept, temperature = _weigh(saved, **operands)
@@ -163,9 +167,12 @@ def score_backward(
     p, slope = jnp.exp(log_p), jnp.zeros_like(log_p)
     if d_logprob is not None:
         d_logprob = jnp.where(saved.logprob > -jnp.inf, d_logprob, 0)[..., None]
-        slope += d_logprob * ((token_ids(p) == operands["tokens"][..., None]) - p)
+        chosen = token_ids(p) == operands["tokens"][..., None]
+        slope += d_logprob * (chosen.astype(p.dtype) - p)
     if d_entropy is not None:
         slope -= d_entropy[..., None] * (p * (log_p + saved.entropy[..., None]))
+    if d_mass is not None:
+        slope += d_mass[..., None] * p
     return (jnp.where(kept, slope / temperature, 0).astype(operands["logits"].dtype),)
 
 
@@ -192,3 +199,38 @@ def smooth_score(
         return saved
     top_tokens, known, num_kept = results[SAVED:]
     return *saved, top_tokens, logprobs(top_tokens, known), num_kept
+
+
+def smooth_share(
+    results: Sequence[Array],
+    top_k: Array | None,
+    top_p: Array | None,
+    min_p: Array | None,
+    top_logprobs: int,
+    **operands: Array,
+) -> tuple[Array, ...]:
+    """One part's terms of the sums that a split vocabulary's scores follow from.
+
+    They are against the whole row's `results`, which are held fixed. `log_mass` gives the sum of
+    the probabilities, and `top_logprobs` the log-weights of the part's own tokens. `logprob` and
+    `entropy` give sums whose first derivatives are the part's terms of theirs.
+    """
+    saved = Saved(*results[:SAVED])
+    log_weights, kept, _ = _weigh(saved, **operands)
+    log_p = jnp.where(kept, log_weights - saved.log_mass[..., None], 0)
+    p = jnp.where(kept, jnp.exp(log_p), 0)
+    mass = p.sum(-1)
+
+    def own(ids: Array) -> Array:
+        return jnp.where(ids >= 0, jnp.take_along_axis(log_weights, ids, -1, mode="clip"), 0)
+
+    tokens = jnp.broadcast_to(operands["tokens"], mass.shape)
+    saved = saved._replace(
+        logprob=jnp.where(saved.logprob > -jnp.inf, own(tokens[..., None])[..., 0] - mass, 0),
+        entropy=(1 - jnp.nan_to_num(saved.entropy)) * mass - (p * log_p).sum(-1),
+        log_mass=mass,
+    )
+    if not top_logprobs:
+        return saved
+    top_tokens, _, num_kept = results[SAVED:]
+    return *saved, top_tokens, own(top_tokens), num_kept

@@ -1,0 +1,1 @@
+"""Sampling and scoring where each device holds a part of the vocabulary."""

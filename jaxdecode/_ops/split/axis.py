@@ -1,0 +1,166 @@
+"""Which axis splits the vocabulary, and how a call gets to run on each part."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Hashable, Mapping, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.sharding import AbstractMesh, PartitionSpec
+
+from jaxdecode._core.placement import Spec, axis_names, call_placed, spec_of, varying_axes
+from jaxdecode._core.types import AnyArray, PyTree
+
+MAX_WIDTH = 2**21  # so that the twin can add up masses in 32-bit limbs
+
+
+def _mesh_with(names: tuple[Hashable, ...], tree: PyTree) -> AbstractMesh | None:
+    meshes = [jax.typeof(x).sharding.mesh for x in jax.tree.leaves(tree) if isinstance(x, Array)]
+    meshes.insert(0, jax.sharding.get_abstract_mesh())
+    return next((mesh for mesh in meshes if set(names) <= set(mesh.axis_names)), None)
+
+
+def vocab_axes(vocab_axis: Hashable) -> tuple[Hashable, ...]:
+    return vocab_axis.axis if isinstance(vocab_axis, Split) else axis_names(vocab_axis)
+
+
+def on_first_part(vocab_axis: Hashable) -> Array | bool:
+    """Under `shard_map` every part calls back to the host, and only one of them should speak."""
+    manual = jax.sharding.get_abstract_mesh().manual_axes
+    names = tuple(name for name in vocab_axes(vocab_axis) if name in manual)
+    return lax.axis_index(names) == 0 if names else True
+
+
+def check_vocab_axis(vocab_axis: object) -> None:
+    if isinstance(vocab_axis, AnyArray) or not isinstance(vocab_axis, Hashable) or vocab_axis == ():
+        raise TypeError(
+            f"vocab_axis must be an axis's name, or a tuple of them, got {vocab_axis!r:.60}"
+        )
+
+
+def mapped_parts(vocab_axis: Hashable) -> int | None:
+    """The size of the axis if `shard_map` or `vmap` has bound it, so that logits are one part."""
+    if isinstance(vocab_axis, Split):
+        return vocab_axis.parts if vocab_axis.mapped else None
+    try:
+        return None if vocab_axis is None else lax.axis_size(vocab_axis)
+    except NameError:
+        return None
+
+
+@dataclasses.dataclass(frozen=True)
+class Split:
+    """A vocabulary in `parts` equal parts along `axis`.
+
+    Attributes:
+        mapped: Whether the caller sees one part, as under `shard_map`, or else the whole.
+        rows: On an Explicit mesh, the axes that split the rows.
+    """
+
+    axis: tuple[Hashable, ...]
+    parts: int
+    mapped: bool
+    rows: Spec = ()
+
+    @classmethod
+    def find(
+        cls, vocab_axis: Hashable, x: AnyArray, dimension: int = -1, rows: AnyArray | None = None
+    ) -> "Split | None":
+        """For the vocabulary along `dimension` of `x`. `rows`, or else `x`, is `[..., n]`."""
+        if isinstance(vocab_axis, Split):
+            return vocab_axis
+        check_vocab_axis(vocab_axis)
+        width, given = x.shape[dimension], axis_names(vocab_axis)
+        held = [axis_names(axes) for axes in spec_of(x if rows is None else rows)[:-1]]
+        if (parts := mapped_parts(vocab_axis)) is not None:
+            return cls(given, parts, True, tuple(held))._checked(width)
+        names = given or axis_names(spec_of(x)[dimension])
+        if not names:
+            return None
+        if (mesh := _mesh_with(names, (x, rows))) is None:
+            raise ValueError(
+                "vocab_axis must name an axis of the mesh, or of a shard_map or vmap around this "
+                f"call, got {vocab_axis!r}"
+            )
+        free = [tuple(name for name in axes if name not in names) for axes in held]
+        split = cls(names, math.prod(mesh.shape[name] for name in names), False, tuple(free))
+        # Unasked, it leaves to the compiler what it cannot split, or would gain nothing from.
+        if not given and (split.parts == 1 or width > MAX_WIDTH or free != held):
+            return None
+        return split._checked(width)
+
+    def _checked(self, width: int) -> "Split":
+        whole = self.whole(width)
+        if whole > MAX_WIDTH or whole % self.parts:
+            raise ValueError(
+                f"vocab_axis needs a vocabulary that its {self.parts} parts divide, of at most "
+                f"{MAX_WIDTH} tokens, got {whole}"
+            )
+        return self
+
+    def whole(self, width: int) -> int:
+        """The vocabulary's size, from the width that the caller sees."""
+        return width * self.parts if self.mapped else width
+
+    def with_rows_spread(self, rows: Array) -> "Split":
+        """On an Auto mesh, shares the first axis of `rows` out over the axes that are left."""
+        mesh = None if self.mapped else _mesh_with(self.axis, rows)
+        if mesh is None or rows.ndim < 2 or any(self.rows):
+            return self
+        free = tuple(name for name in mesh.auto_axes if name not in self.axis)
+        fits = len(rows) % math.prod(mesh.shape[name] for name in free) == 0
+        return dataclasses.replace(self, rows=(free,)) if fits else self
+
+    def run(
+        self,
+        function: Callable[[dict[str, PyTree]], Sequence[Array]],
+        operands: Mapping[str, PyTree],
+        batch_ndim: int,
+        by_vocabulary: Mapping[str, int],
+        gives_logits: bool = False,
+    ) -> Sequence[Array]:
+        """Calls `function` on each part. Operands and results lead with `batch_ndim` row axes.
+
+        `by_vocabulary` names the arrays that are split, and gives the axis of each. The results
+        are the same on every part, unless the function `gives_logits`.
+        """
+        rows = [*(axes or None for axes in self.rows), *[None] * batch_ndim][:batch_ndim]
+        vocabulary = () if self.mapped else self.axis
+        manual = (*vocabulary, *(name for axes in rows for name in axis_names(axes)))
+        if not manual:
+            return function(dict(operands))
+
+        def spec_for(x: AnyArray, dimension: int | None = None) -> PartitionSpec:
+            spec = [None if size == 1 else axes for size, axes in zip(x.shape, rows, strict=False)]
+            spec += [None] * (x.ndim - batch_ndim)
+            if dimension is not None:
+                spec[dimension] = vocabulary or None
+            return PartitionSpec(*spec)
+
+        specs = {
+            name: spec_for(x, by_vocabulary.get(name))
+            if isinstance(x, AnyArray)
+            else jax.tree.map(spec_for, x)
+            for name, x in operands.items()
+        }
+        out = [*rows, vocabulary or None] if gives_logits else rows
+        mapped = jax.shard_map(
+            function, in_specs=(specs,), out_specs=PartitionSpec(*out), axis_names=set(manual)
+        )
+        mesh = _mesh_with(manual, operands)
+        assert mesh is not None
+        typed = [tuple(n for n in axis_names(axes) if n in mesh.explicit_axes) for axes in out]
+        with jax.sharding.use_abstract_mesh(mesh):
+            return call_placed(mapped, PartitionSpec(*(x or None for x in typed)), dict(operands))
+
+    def index(self) -> Array:
+        """The number of this part, inside `run`."""
+        return lax.axis_index(self.axis).astype(jnp.int32)
+
+    def gather(self, message: Array) -> Array:
+        """`[..., n]` from each part as `[..., parts, n]`, the same on all of them."""
+        for name in reversed(self.axis):
+            to = "invarying" if name in varying_axes(message) else "varying"  # vmap has no types
+            message = lax.all_gather(message, name, axis=message.ndim - 1, tiled=True, to=to)
+        return message.reshape(*message.shape[:-1], self.parts, message.shape[-1] // self.parts)
