@@ -75,12 +75,16 @@ def _row_spec(x: Array | None) -> Spec:
     return () if x is None else spec_of(x)[:1]
 
 
-def split_like(x: Array, rows: Array) -> Array:
-    """`x`, with its first axis split over an Explicit mesh as that of `rows` is."""
+def split_like(x: Array, rows: Array, *, keeps_last: bool = True) -> Array:
+    """`x`, with its first axis split over an Explicit mesh as that of `rows` is.
+
+    Where that moves it, its last axis is gathered unless it `keeps_last`.
+    """
     if _row_spec(x) == _row_spec(rows):
         return x
     mesh = jax.typeof(rows if any(_row_spec(rows)) else x).sharding.mesh
-    return jax.sharding.reshard(x, NamedSharding(mesh, _logits_spec(rows, x, x.ndim)))
+    spec = _logits_spec(rows, x, x.ndim) if keeps_last else PartitionSpec(*_row_spec(rows))
+    return jax.sharding.reshard(x, NamedSharding(mesh, spec))
 
 
 def axis_names(axes: Hashable) -> tuple[Hashable, ...]:

@@ -118,6 +118,7 @@ def _run(
         return replaced(strategy.finalize(state), model_state=model_state)
     if strategy._reorders:
         model_state = layout.ready_to_follow(model_state, state)
+    began_split = spec_of(logits)[-1] is not None
 
     def body(carry: tuple[State, PyTree]) -> tuple[State, PyTree]:
         state, model_state = carry
@@ -129,7 +130,10 @@ def _run(
         result = step_fn(model_state, state.tokens, state.step - 1)
         model_state, logits = checked_result("step_fn", result, model_state)
         # The state is placed as the logits are, and a model's step may differ from its prefill.
-        return strategy.step(state, split_like(logits, state.tokens)), model_state
+        # A processor that got whole rows from the prefill may take no others.
+        keeps_split = strategy.processor is None or began_split
+        logits = split_like(logits, state.tokens, keeps_last=keeps_split)
+        return strategy.step(state, logits), model_state
 
     # Carrying the verdict from the body would save a kernel, but where XLA captures whole loops in
     # CUDA graphs, such a loop gives wrong tokens from its second or third run on.
