@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from numbers import Integral
 
 import jax
 import jax.numpy as jnp
@@ -33,9 +34,13 @@ def on_first_part(vocab_axis: Hashable) -> Array | bool:
 
 
 def check_vocab_axis(vocab_axis: object) -> None:
-    if isinstance(vocab_axis, AnyArray) or not isinstance(vocab_axis, Hashable) or vocab_axis == ():
+    names = axis_names(vocab_axis)
+    # JAX's collectives would take an integer for an array's dimension.
+    named = (isinstance(x, Hashable) and not isinstance(x, AnyArray | Integral) for x in names)
+    if not all(named) or len(set(names)) < len(names) or vocab_axis == ():
         raise TypeError(
-            f"vocab_axis must be an axis's name, or a tuple of them, got {vocab_axis!r:.60}"
+            "vocab_axis must be the name of a mesh or vmap axis, or a tuple of distinct ones, "
+            f"got {vocab_axis!r:.60}"
         )
 
 
@@ -82,6 +87,10 @@ class Split:
             raise ValueError(
                 "vocab_axis must name an axis of the mesh, or of a shard_map or vmap around this "
                 f"call, got {vocab_axis!r}"
+            )
+        if any(mapped_parts(name) for name in names):
+            raise ValueError(
+                f"shard_map must map all of vocab_axis's axes or none of them, got {vocab_axis!r}"
             )
         free = [tuple(name for name in axes if name not in names) for axes in held]
         split = cls(names, math.prod(mesh.shape[name] for name in names), False, tuple(free))
