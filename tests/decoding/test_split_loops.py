@@ -110,6 +110,20 @@ def test_generate_many_under_shard_map_reports_each_request_once(expected):
     assert sorted(finished) == [0, 0, 1, 1]
 
 
+def test_only_the_first_part_calls_on_token():
+    steps, own = [], jd.Sampler(max_new_tokens=2, temperature=0, vocab_axis="model")
+
+    @jax.shard_map(mesh=make_grid(AxisType.Auto), in_specs=P("rows", "model"), out_specs=P("rows"))
+    def run(logits):
+        return jd.generate(
+            own, lambda *_: (None, logits), None, logits, on_token=lambda i, *_: steps.append(i)
+        ).tokens
+
+    np.testing.assert_array_equal(jax.jit(run)(BIAS), BIAS.argmax(1, keepdims=True).repeat(2, 1))
+    jax.effects_barrier()
+    assert sorted(steps) == [0, 0, 1, 1]
+
+
 def test_speculate_infers_the_axis_on_an_explicit_mesh(expected):
     mesh = make_grid(AxisType.Explicit)
     model, small = (CacheModel(place(jobs.table(i), mesh, P(None, "model"))) for i in range(2))

@@ -123,14 +123,21 @@ def test_a_dict_bias_has_global_ids(implementation):
 
 @pytest.mark.slow
 def test_equal_logits_keep_the_lowest_ids(implementation):
-    logits, counts = np.zeros((3, 2000, 1024), np.float32), np.array([1, 300, 308])
+    counts, keys = np.array([1, 300, 308]), jax.random.split(KEY, 4000)
+    noise = np.asarray(jax.vmap(lambda key: jax.random.gumbel(key, (309,)))(keys))
+    # For each row, a key that draws its last kept id, and one that would draw the next.
+    favours = [
+        [np.flatnonzero(noise[:, : i + 1].argmax(1) == i)[0] for i in (n - 1, n)] for n in counts
+    ]
     options = {
         "temperature": [[0], [1], [1]],
         "top_k": [[0], [300], [0]],
         "top_p": [[1], [1], [0.3]],
     }
-    got = check(4, logits, implementation, **options)
-    assert got.token.max(1).tolist() == (counts - 1).tolist()
+    logits = np.zeros((3, 2, 1024), np.float32)
+    got = check(4, logits, implementation, keys[np.array(favours)], **options)
+    assert got.token[:, 0].tolist() == (counts - 1).tolist()
+    assert (got.token[:, 1] < counts).all()
     np.testing.assert_allclose(got.logprob[:, 0], -np.log(counts), rtol=1e-6)
 
 
@@ -157,6 +164,8 @@ def test_gradients_are_the_unsplit_call_s(implementation):
     [
         ({"vocab_axis": "other"}, ValueError, "vocab_axis must name"),
         ({"vocab_axis": ["vocab"]}, TypeError, "vocab_axis must be"),
+        ({"vocab_axis": -1}, TypeError, "vocab_axis must be"),
+        ({"vocab_axis": (AXIS, AXIS)}, TypeError, "vocab_axis must be .* distinct"),
         ({"vocab_size": 41}, ValueError, "vocab_size .* 40"),
         ({"bias": {40: 1.0}}, ValueError, "bias's ids .* 40"),
         ({"bias": np.zeros(40, np.float32)}, ValueError, "bias .* 10"),
