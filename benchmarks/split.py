@@ -106,7 +106,7 @@ def run(batch: int = 256, vocab: int = VOCAB, calls: int = timing.CALLS) -> Iter
         for form, (function, *args) in forms.items():
             loop = timing.Loop(functools.partial(function, fixed), *args, calls=calls)
             tokens[form] = loop.result(*args)[0]
-            np.testing.assert_array_equal(tokens[form], tokens["unsplit"])
+            np.testing.assert_array_equal(tokens[form], tokens["unsplit"], f"{name}: {form}")
             times[form] = loop(*args)
             yield {
                 "op": f"{name}, in {PARTS} parts",
