@@ -49,6 +49,28 @@ JD_INLINE MaxKey NextSummary(SearchStorage& shared) {
   return next;
 }
 
+// A warp's: calls use(id, real) until its lanes' hits are dealt out, one to a lane. A group whose
+// least tail is tiny has all 32, and its own lane would hash them one after the other.
+template <int kRun, typename Use>
+JD_INLINE void DealHits(uint32_t tile, uint32_t hits, Use use) {
+  const uint32_t through = WarpInclusiveSum<uint32_t>(__popc(hits));
+  const uint32_t count = __shfl_sync(kAllLanes, through, kLanes - 1);
+#pragma unroll 1
+  for (uint32_t first = 0; first < count; first += kLanes) {
+    const uint32_t place = min(first + Lane(), count - 1);
+    uint32_t owner = 0, element = 0;
+    for (uint32_t step = kLanes / 2; step; step /= 2) {
+      if (__shfl_sync(kAllLanes, through, owner + step - 1) <= place) owner += step;
+    }
+    const uint32_t theirs = __shfl_sync(kAllLanes, hits, owner);
+    const uint32_t rest = __shfl_sync(kAllLanes, through, owner) - place;  // from this hit on
+    for (uint32_t step = kGroup / 2; step; step /= 2) {
+      if (__popc(theirs >> (element + step)) >= rest) element += step;
+    }
+    use(TokenId<kRun>(__shfl_sync(kAllLanes, tile, owner), element, owner), first + Lane() < count);
+  }
+}
+
 // A warp's: offers the tokens down to `last` that could win, of each lane's `slot` if it is
 // `wanted`.
 template <typename T>
@@ -60,15 +82,11 @@ JD_INLINE void OfferSummary(SearchStorage& shared, int slot, bool wanted, Range 
   for (uint32_t i = 0; i < units.unit_tiles; ++i) {
     const uint32_t tile = units.FirstTile(slot) + i;
     const Key floor = LowestKey(fmaxf(draw.LowestWinning(least), ValueOf(kept.lo)));
-    uint32_t hits = wanted ? reader.Hits(tile, Lane(), Outside(floor, kept.hi)) : 0;
-#pragma unroll 1
-    for (; __any_sync(kAllLanes, hits); hits &= hits - 1) {
-      const uint32_t id = hits ? TokenId<Reader<T>::kVectorRun>(tile, __ffs(hits) - 1) : 0;
+    const uint32_t hits = wanted ? reader.Hits(tile, Lane(), Outside(floor, kept.hi)) : 0;
+    DealHits<Reader<T>::kVectorRun>(tile, hits, [&](uint32_t id, bool real) {
       const float value = reader.Adjusted(id);
-      const bool offered =
-          hits && kept.Holds(MakeKey(value, id)) && !(least > draw.WinningTail(value));
-      if (__any_sync(kAllLanes, offered)) draw.Offer<1>({id}, {value}, offered);
-    }
+      draw.Offer<1>({id}, {value}, real && kept.Holds(MakeKey(value, id)));
+    });
   }
 }
 
