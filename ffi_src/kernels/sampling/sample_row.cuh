@@ -137,8 +137,10 @@ JD_INLINE Both<MaxKey, MaxKey> ScanWithTotals(SampleStorage& shared, const RowVi
   Moments tempered_sums;
   const auto observe = [&](Stage stage, const Group& x, float largest) {
     if (stage != Stage::kRaw) return;
-    if (!kExtras || !untempered) raw_sums.Add(x, largest, kLog2E);
-    if (kExtras && tempers) tempered_sums.Add(x, largest, rate);
+    if (!kExtras || !tempers) return raw_sums.Add(x, largest, kLog2E);
+    if (untempered) return tempered_sums.Add(x, largest, rate);
+    raw_sums.top = tempered_sums.top;  // as it is, and now the two share their subtractions
+    raw_sums.Add(x, largest, kLog2E), tempered_sums.Add(x, largest, rate);
   };
   const auto finish = [&](int slot, Normaliser& sums) {
     if (kExtras && untempered) raw_sums = tempered_sums;

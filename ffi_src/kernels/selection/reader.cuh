@@ -71,12 +71,18 @@ class Outside {
     minus_lo_ = __fadd_rn(0.0f, -ValueOf(lo)), hi_ = ValueOf(hi);
   }
 
+  JD_INLINE uint32_t Below(float x) const { return __float_as_uint(__fadd_rn(x, minus_lo_)); }
   JD_INLINE uint32_t operator()(float x) const {
-    return __float_as_uint(__fadd_rn(x, minus_lo_)) | __float_as_uint(__fadd_rn(hi_, -x));
+    return Below(x) | __float_as_uint(__fadd_rn(hi_, -x));
   }
 
  private:
   float minus_lo_, hi_;
+};
+
+// A score that is the value itself. Any other must never reverse the order of two values.
+struct Unchanged {
+  JD_INLINE float operator()(float value) const { return value; }
 };
 
 template <typename Type>
@@ -213,16 +219,17 @@ class Reader {
     }
   }
 
-  // A group's hits: a bit for each of its tokens that is allowed, and whose value `misses` does not
-  // answer with a set sign bit. Unlike a comparison, that leaves most work to the float unit.
-  template <typename Misses>
-  JD_INLINE uint32_t Hits(uint32_t tile, uint32_t lane, Misses misses) const {
+  // A group's hits: a bit for each of its tokens that is allowed, and whose score is not `outside`.
+  // Sign bits, unlike comparisons, leave most work to the float unit.
+  template <typename Score = Unchanged>
+  JD_INLINE uint32_t Hits(uint32_t tile, uint32_t lane, Outside outside, Score score = {}) const {
     const uint32_t first = TokenId<kVectorRun>(tile, 0, lane);
     Packed<T, kVectorRun> packed{};
     const bool whole =
         plain() ? packed.template TryLoad<true>(logits_, width_, tile, lane)
                 : !adjusts() && packed.template TryLoad<false>(logits_, width_, tile, lane);
-    uint32_t allowed = ~0u;
+    uint32_t allowed = ~0u, seen = 0;
+    if (kEdited<Type>) seen = GroupBits(first, [&](uint32_t id) { return seen_.From(id); });
     if (has_mask() || (tile + 1) * kTile > width_) {
       allowed = 0;
 #pragma unroll
@@ -233,24 +240,17 @@ class Reader {
       }
     }
 
-    const auto missed = [&](auto value) {
-      uint32_t bits = 0;
-#pragma unroll
-      for (int i = kVectorRun - 1; i >= 0; --i) bits = __funnelshift_l(misses(value(i)), bits, 1);
-      return bits;
-    };
     uint32_t bits = 0;
     if (whole) {
       packed.Settle();
-#pragma unroll
-      for (int run = 0; run < kGroup; run += kVectorRun) {
-        bits += missed([&](int i) { return packed[run + i]; }) << run;
-      }
+      bits = GroupSigns([&](int i) { return outside(score(packed[i])); });
       if constexpr (kEdited<Type>) {
-        const uint32_t touched = GroupBits(first, [&](uint32_t id) { return seen_.From(id); }) |
-                                 edits_.Listed<kVectorRun>(tile, lane);
+        if (seen && edits_.penalties.never_raise()) {
+          seen &= ~GroupSigns([&](int i) { return outside.Below(score(packed[i])); });
+        }
+        const uint32_t touched = seen | edits_.Listed<kVectorRun>(tile, lane);
         ForValues(tile, lane, touched & allowed, [&](uint32_t bit, float value) {
-          bits = misses(value) >> 31 ? bits | bit : bits & ~bit;
+          bits = outside(score(value)) >> 31 ? bits | bit : bits & ~bit;
         });
       }
     } else {
@@ -260,7 +260,7 @@ class Reader {
         float x[kVectorRun];
         for (int i = 0; i < kVectorRun; ++i) ids[i] = min(first + run * kLanes + i, width_ - 1);
         Adjusted(ids, x);
-        bits += missed([&](int i) { return x[i]; }) << run;
+        bits += RunSigns([&](int i) { return outside(score(x[i])); }) << run;
       }
     }
     return allowed & ~bits;
@@ -297,6 +297,25 @@ class Reader {
       if (chosen) parts[i % 4] = MaxOrNan(parts[i % 4], x[i]);
     });
     return MaxOrNan(MaxOrNan(parts[0], parts[1]), MaxOrNan(parts[2], parts[3]));
+  }
+
+  // The sign bits of word(i), for the elements of a run or of a group.
+  template <typename WordOf>
+  JD_INLINE static uint32_t RunSigns(WordOf word) {
+    uint32_t bits = 0;
+#pragma unroll
+    for (int i = kVectorRun - 1; i >= 0; --i) bits = __funnelshift_l(word(i), bits, 1);
+    return bits;
+  }
+
+  template <typename WordOf>
+  JD_INLINE static uint32_t GroupSigns(WordOf word) {
+    uint32_t bits = 0;
+#pragma unroll
+    for (int run = 0; run < kGroup; run += kVectorRun) {
+      bits += RunSigns([&](int i) { return word(run + i); }) << run;
+    }
+    return bits;
   }
 
   // A bit for each element of the group that starts at `first`. from(id) gives those of a run.

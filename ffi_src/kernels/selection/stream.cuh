@@ -74,32 +74,40 @@ class Stream {
 
   template <bool kPlain, typename Observe, typename Finish>
   JD_INLINE void Run(Observe observe, Finish finish, Stage last_read) {
-    const bool bans = last_read == Stage::kMasked;
-    units_.ForSlots([&](int slot) {
-      units_.ForTiles(slot, [&](uint32_t tile, bool last) {
-        Group x;
-        float largest = reader_.template Unpack<kPlain>(tile, next_, x);
-        const uint32_t mask_word = next_.mask_word, seen_word = next_.seen_word;
-        const uint32_t following = last ? units_.FirstTile(slot + 1) : tile + 1;
-        if (following < units_.tiles) reader_.template Fetch<kPlain>(following, next_);
+    // In a loop within a loop, the compiler would wait for the next tile before `finish`.
+    int slot = 0;
+#pragma unroll 1
+    for (uint32_t tile = units_.first, left = units_.unit_tiles; tile < units_.tiles;) {
+      const bool last = --left == 0 || tile + 1 == units_.tiles;
+      const uint32_t following = last ? units_.FirstTile(slot + 1) : tile + 1;
+      Step<kPlain>(tile, following, observe, last_read);
+      if (last) finish(slot++), left = units_.unit_tiles;
+      tile = following;
+    }
+  }
 
-        observe(Stage::kRaw, tile, x, largest);
-        const bool adjusts = !kPlain && reader_.adjusts();
-        if (adjusts) reader_.Adjust(tile, x), largest = Largest(x);
-        if constexpr (kEdited<T>) {
-          if (last_read == Stage::kRaw && !adjusts) {
-            largest = reader_.LargestEdited(tile, mask_word, seen_word, x, largest);
-            return observe(Stage::kMasked, tile, x, largest);
-          }
-          reader_.Edit(tile, seen_word, x), largest = Largest(x);
-        }
-        observe(Stage::kAdjusted, tile, x, largest);
-        if (reader_.has_mask() && bans) reader_.Ban(mask_word, x), largest = Largest(x);
-        if (reader_.has_mask() && !bans) largest = reader_.LargestAllowed(mask_word, x);
-        observe(Stage::kMasked, tile, x, largest);
-      });
-      finish(slot);
-    });
+  template <bool kPlain, typename Observe>
+  JD_INLINE void Step(uint32_t tile, uint32_t following, Observe observe, Stage last_read) {
+    Group x;
+    float largest = reader_.template Unpack<kPlain>(tile, next_, x);
+    const uint32_t mask_word = next_.mask_word, seen_word = next_.seen_word;
+    if (following < units_.tiles) reader_.template Fetch<kPlain>(following, next_);
+
+    observe(Stage::kRaw, tile, x, largest);
+    const bool adjusts = !kPlain && reader_.adjusts();
+    if (adjusts) reader_.Adjust(tile, x), largest = Largest(x);
+    if constexpr (kEdited<T>) {
+      if (last_read == Stage::kRaw && !adjusts) {
+        largest = reader_.LargestEdited(tile, mask_word, seen_word, x, largest);
+        return observe(Stage::kMasked, tile, x, largest);
+      }
+      reader_.Edit(tile, seen_word, x), largest = Largest(x);
+    }
+    observe(Stage::kAdjusted, tile, x, largest);
+    const bool bans = last_read == Stage::kMasked;
+    if (reader_.has_mask() && bans) reader_.Ban(mask_word, x), largest = Largest(x);
+    if (reader_.has_mask() && !bans) largest = reader_.LargestAllowed(mask_word, x);
+    observe(Stage::kMasked, tile, x, largest);
   }
 
   Units units_;

@@ -27,10 +27,6 @@ struct Batch {
   JD_INLINE Key key(int i) const { return MakeKey(values[i], ids[i]); }
 };
 
-struct Unchanged {
-  JD_INLINE float operator()(float value) const { return value; }
-};
-
 // The bounds of Tokens: a key for each summary. One beyond the row has the lowest there is.
 template <typename Score>
 struct Summaries {
@@ -50,8 +46,7 @@ struct Summaries {
   }
 };
 
-// The scanned row's allowed tokens. `score` must never reverse the order of two values.
-// Each visit is a block's.
+// The scanned row's allowed tokens, by their `score`. Each visit is a block's.
 template <typename T, typename Score = Unchanged>
 struct Tokens {
   static constexpr int kRun = Reader<T>::kVectorRun;
@@ -118,9 +113,7 @@ struct Tokens {
     const int queued = QueueGroups(range.lo, skipped);
     const Units units(shared.row());
     const Reader<T> reader(shared.row());
-    const auto misses = [&, outside = Outside(range.lo, range.hi)](float x) {
-      return outside(score(x));
-    };
+    const Outside outside(range.lo, range.hi);
 #pragma unroll 1
     for (int from = 0; from < queued; from += kThreads) {
       const int place = from + threadIdx.x;
@@ -128,7 +121,8 @@ struct Tokens {
 #pragma unroll 1
       for (uint32_t i = 0; i < units.unit_tiles; ++i) {
         const uint32_t tile = TileOf(units, summary) + i, lane = summary % kLanes;
-        use(TokenId<kRun>(tile, 0, lane), place < queued ? reader.Hits(tile, lane, misses) : 0,
+        use(TokenId<kRun>(tile, 0, lane),
+            place < queued ? reader.Hits(tile, lane, outside, score) : 0,
             from + kThreads >= queued && i + 1 == units.unit_tiles);
       }
     }
