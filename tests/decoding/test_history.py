@@ -1,5 +1,6 @@
 """A `Sampler`'s penalties, which it applies from a history as it reads the logits."""
 
+import dataclasses
 import re
 
 import jax
@@ -12,6 +13,7 @@ from support.selection import KEY, varied_rows
 from support.table_model import TableModel
 
 import jaxdecode as jd
+from jaxdecode._ops.sampling.history import history_of, remember, times_generated
 
 MODEL = TableModel(vocab_size=40)
 PROMPTS = np.array([[1, 2, 2, 35], [-1, -1, 7, 3]])
@@ -82,6 +84,52 @@ def test_a_state_begun_with_other_penalties_still_serves(implementation):
         return sampler.finalize(state)
 
     assert_same(run(jd.Sampler(max_new_tokens=6, temperature=0, presence_penalty=1)), run(sampler))
+
+
+def _rewound(state):
+    return {"generated": state.generated.at[:, 1:].set(-1), "lengths": jnp.ones(2, jnp.int32)}
+
+
+def _second_row(state):
+    names = ("tokens", "generated", "lengths", "prompt", "finish_reason", "key")
+    return {name: getattr(state, name)[1:] for name in (*names, "logprobs", "raw_logprobs")}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "edit", [_rewound, _second_row, lambda _: {"prompt": np.argsort(-MODEL.table[:2])[:, :4]}]
+)
+def test_penalties_follow_a_callers_edits(implementation, edit):
+    def run(processor):
+        sampler = jd.Sampler(max_new_tokens=8, implementation=implementation, **processor)
+        state = sampler.init(2, MODEL.vocab_size, key=jax.random.split(KEY), prompt=PROMPTS)
+        for step in range(8):
+            if step == 4:
+                state = dataclasses.replace(state, **edit(state))
+            state = sampler.step(state, MODEL.table[: len(state.tokens)])
+        return state
+
+    def penalise(logits, state):
+        return jd.apply_penalties(logits, state.generated, prompt=state.prompt, **PENALTIES)
+
+    found = run({f"{name}_penalty": value for name, value in PENALTIES.items()})
+    np.testing.assert_array_equal(found.generated, run({"processor": penalise}).generated)
+    assert found.history is not None
+    assert dataclasses.replace(found, tokens=found.tokens + 1).history is found.history
+
+
+def test_a_history_made_in_one_pass_finds_each_id_again(implementation):
+    """Among so many small tables, some have probes that wrap round."""
+    tokens = np.random.default_rng(0).integers(-3, 42, (500, 5), np.int32)
+
+    @jax.jit
+    def twice(tokens):
+        history = history_of(("frequency",), None, tokens, 40)
+        return remember(history, jnp.where(tokens < 40, tokens, -1), implementation).tallies
+
+    tallies, counts = np.asarray(twice(tokens)), (tokens[..., None] == np.arange(40)).sum(1)
+    np.testing.assert_array_equal(times_generated(tallies, 40), 2 * counts)
+    np.testing.assert_array_equal((tallies[..., 1] > 0).sum(1), (counts > 0).sum(1))
 
 
 def test_a_bad_traced_penalty_makes_its_row_invalid(implementation):

@@ -1,7 +1,8 @@
 """A `Sampler`'s state: how it begins, how an entry begins again, and what it gives at the end."""
 
 import functools
-from typing import Annotated
+from dataclasses import InitVar
+from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
@@ -10,20 +11,28 @@ from jax import Array, lax
 
 from jaxdecode._core.placement import placed_like_rows
 from jaxdecode._core.pytree import pytree, replaced, static
-from jaxdecode._core.types import PyTree
+from jaxdecode._core.types import AnyArray, PyTree
 from jaxdecode._decoding.results import Generation, is_running, reason_for
 from jaxdecode._decoding.rows import select_rows
 from jaxdecode._decoding.sampling import extras
 from jaxdecode._decoding.sampling.settings import Settings
-from jaxdecode._ops.sampling.history import History, begin_history, remember
+from jaxdecode._ops.sampling.history import History, begin_history, history_of, remember
 from jaxdecode._ops.sampling.noise import row_counters
+
+
+class _Itself:
+    """As an `InitVar`'s default, it makes `dataclasses.replace` pass on the object it copies."""
+
+    def __get__(self, instance: object, owner: type) -> object:
+        return instance
 
 
 @pytree
 class SamplerState:
     """A `Sampler` between two steps. Row `b * N + n` is sample `n` of entry `b`.
 
-    Every array but `step` and `key` leads with the rows, and a row depends on no other.
+    Every array but `step` and `key` leads with the rows, and a row depends on no other. To edit
+    a state use `dataclasses.replace`, so that penalties follow the new `generated` and `prompt`.
 
     Attributes:
         tokens: The model's next input. `pad_id` in a row that ended earlier.
@@ -60,6 +69,27 @@ class SamplerState:
     # The records that were asked for, beyond the two that have fields, as `extras.py` packs them.
     extras: Annotated[Array, "float32 [rows, T, W]"] | None = None
     history: History | None = None  # for the penalties
+    _source: InitVar[Any] = _Itself()
+
+    def __post_init__(self, source: "SamplerState | None") -> None:
+        """Brings the fields that follow from others up to date with a caller's edits."""
+        arrays = (self.lengths, self.generated)
+        if not all(isinstance(x, AnyArray) and x.ndim == n for n, x in enumerate(arrays, 1)):
+            return  # a tree of shardings, say, or a stack of states
+        streams = (self.counter, self.counter if self.row_key is None else self.row_key)
+        if any(x is None or len(x) != len(self.lengths) for x in streams):
+            sampled = self.sample is not None or self.width > 1
+            sizes = {"width": self.width, "logits_width": self.logits_width}
+            vars(self).update(_streams(None, self.lengths, self.key, sampled=sampled, **sizes))
+        if self.history is None or (
+            source and source.generated is self.generated and source.prompt is self.prompt
+        ):
+            return
+        # Between two edits the rows may disagree. With no history, penalties read the tokens.
+        agree = self.prompt is None or len(self.prompt) == len(self.generated)
+        served = {"penalties": self.history.penalties, "width": self.logits_width}
+        history = _history(None, self.generated, self.prompt, **served) if agree else None
+        vars(self).update(history=history)
 
     @property
     def done(self) -> Annotated[Array, "bool [B]"]:
@@ -101,6 +131,14 @@ def first_history(
     return begin_history(settings._penalties, prompt, rows, logits_width, settings.max_new_tokens)
 
 
+@functools.partial(jax.jit, static_argnames=("penalties", "width"))
+@placed_like_rows
+def _history(
+    _: None, generated: Array, prompt: Array | None, *, penalties: tuple[str, ...], width: int
+) -> History:
+    return history_of(penalties, prompt, generated, width)
+
+
 def history_after(settings: Settings, history: History | None, tokens: Array) -> History | None:
     """For `tokens` `[rows, n]`, with -1 where a row has none."""
     return None if history is None else remember(history, tokens, settings.implementation)
@@ -125,11 +163,8 @@ def start(
 ) -> SamplerState:
     width, rows = settings.width, batch_size * settings.width
     lengths = jnp.zeros(rows, jnp.int32)
-    own_keys = key is not None and key.ndim > 0
-    counter = None if own_keys else row_counters((rows,), logits_width)
-    sample = lax.iota(jnp.int32, rows) % width if own_keys else lengths - 1
     decays = settings.top_p_decay is not None
-    return SamplerState(
+    state = SamplerState(
         tokens=jnp.broadcast_to(settings._per_row("pad_id", rows), rows),
         step=jnp.zeros((), jnp.int32),
         lengths=lengths,
@@ -144,13 +179,30 @@ def start(
         constraint=constraint_state,
         width=width,
         logits_width=logits_width,
-        row_key=None if key is None else spread_key(key, rows),
-        admitted=jnp.zeros(rows, bool),
-        counter=jnp.zeros((rows, 2), jnp.uint32) if counter is None else jnp.asarray(counter),
-        sample=None if settings.num_samples is None else sample,
-        history=first_history(settings, prompt, rows, logits_width),
+        **_first_streams(key, rows, width, logits_width, settings.num_samples is not None),
         **blank_buffers(settings, rows),
     )
+    return replaced(state, history=first_history(settings, prompt, rows, logits_width))
+
+
+def _first_streams(
+    key: Array | None, rows: int, width: int, logits_width: int, sampled: bool
+) -> dict[str, PyTree]:
+    """The fields that fix each row's noise, for rows that take it from `init`'s key."""
+    own_keys = key is not None and key.ndim > 0
+    counter = None if own_keys else row_counters((rows,), logits_width)
+    sample = lax.iota(jnp.int32, rows) % width if own_keys else jnp.full(rows, -1, jnp.int32)
+    return {
+        "row_key": None if key is None else spread_key(key, rows),
+        "admitted": jnp.zeros(rows, bool),
+        "counter": jnp.zeros((rows, 2), jnp.uint32) if counter is None else jnp.asarray(counter),
+        "sample": sample if sampled else None,
+    }
+
+
+@placed_like_rows
+def _streams(_: None, lengths: Array, key: Array | None, **sizes: Any) -> dict[str, PyTree]:
+    return _first_streams(key, len(lengths), **sizes)
 
 
 def spread_key(key: Array, rows: int) -> Array:

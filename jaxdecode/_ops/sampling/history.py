@@ -3,6 +3,7 @@
 import functools
 from typing import Annotated
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
@@ -41,6 +42,16 @@ def begin_history(
     return History(seen, jnp.zeros((rows, places, 2), jnp.uint32) if tallied else None, penalties)
 
 
+def history_of(
+    penalties: tuple[str, ...], prompt: Array | None, generated: Array, width: int
+) -> History:
+    """After all of `generated` `[rows, T]`, in one pass where `remember` would take T."""
+    begun = begin_history(penalties, prompt, len(generated), width, generated.shape[1])
+    tokens = jnp.where(generated < width, generated, -1)
+    tallies = None if begun.tallies is None else jax.vmap(_filled)(begun.tallies, tokens)
+    return History(_with_bits(begun.seen, tokens), tallies, penalties)
+
+
 def remember(history: History, tokens: Array, implementation: Implementation) -> History:
     """The history after `tokens` `[rows, n]`. A negative one is skipped."""
     operands = {"seen": history.seen, "tallies": history.tallies, "tokens": tokens}
@@ -57,25 +68,47 @@ def times_generated(tallies: Array, width: int) -> Array:
     return jnp.vectorize(spread, signature="(p,t)->(v)")(tallies)
 
 
+def _firsts(ids: Array) -> Array:
+    """Where each run of equal ids begins."""
+    return (ids != jnp.roll(ids, 1)) | (lax.iota(jnp.int32, len(ids)) == 0)
+
+
+def _home(ids: Array, places: int) -> Array:
+    """The place at which the search for an id begins."""
+    mixed = ids.astype(jnp.uint32) * np.uint32(0x9E3779B1)
+    return ((mixed ^ mixed >> 15) % np.uint32(places)).astype(jnp.int32)
+
+
+def _filled(empty: Array, tokens: Array) -> Array:
+    """In the order of their homes, each id takes the first place that is free from there on."""
+    places = len(empty)
+    homes, ids = lax.sort((jnp.where(tokens < 0, -1, _home(tokens, places)), tokens), num_keys=2)
+    real = ids >= 0
+    rank = jnp.cumsum(real & _firsts(ids), dtype=jnp.int32) - 1
+    place = rank + lax.cummax(jnp.where(real, homes - rank, 0))
+    # Those that run past the end wrap round, and push the first ones along.
+    place = jnp.maximum(place, rank + place.max(initial=0) + 1 - places)
+    place = jnp.where(real, place % places, places)
+    return (
+        empty.at[place, 0].set(ids.astype(jnp.uint32), mode="drop").at[place, 1].add(1, mode="drop")
+    )
+
+
 @functools.partial(jnp.vectorize, signature="(w),(n)->(w)")
 def _with_bits(words: Array, tokens: Array) -> Array:
     # A scatter can add but not OR, so each bit must come once, and only if it is clear.
     ids = jnp.sort(tokens).astype(jnp.uint32)
-    first = (ids != jnp.roll(ids, 1)) | (lax.iota(jnp.int32, len(ids)) == 0)
-    bits = (first.astype(jnp.uint32) << ids % 32) & ~words.at[ids // 32].get(mode="clip")
+    bits = (_firsts(ids).astype(jnp.uint32) << ids % 32) & ~words.at[ids // 32].get(mode="clip")
     return words.at[ids // 32].add(bits, mode="drop")
 
 
 @functools.partial(jnp.vectorize, signature="(p,t),(n)->(p,t)")
 def _with_tallies(table: Array, tokens: Array) -> Array:
-    places = np.uint32(len(table))
+    places = len(table)
 
     def count(table: Array, token: Array) -> tuple[Array, None]:
         id_ = token.astype(jnp.uint32)
-        mixed = id_ * np.uint32(0x9E3779B1)
-        probes = (
-            lax.iota(jnp.uint32, len(table)) + places - (mixed ^ mixed >> 15) % places
-        ) % places
+        probes = (lax.iota(jnp.int32, places) - _home(id_, places)) % places
         place = jnp.where((table[:, 1] == 0) | (table[:, 0] == id_), probes, places).argmin()
         tally = jnp.stack([id_, table[place, 1] + 1])
         return table.at[place].set(jnp.where(token < 0, table[place], tally)), None
