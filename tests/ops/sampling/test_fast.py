@@ -10,6 +10,7 @@ from support.selection import KEY, check_sample, mixed_settings, varied_rows
 
 import jaxdecode as jd
 from benchmarks import workloads
+from jaxdecode._ops.sampling import noise
 
 
 @pytest.mark.slow
@@ -61,6 +62,24 @@ def test_chi_square_with_a_far_tail(implementation):
     # The same test sees a token that is a tenth too likely, and a tail that is a third too light.
     assert _pvalue(tokens, logits - 0.1 * (np.arange(1100) == 1), classes) < 1e-3
     assert _pvalue(tokens, logits + 0.4 * (classes < 4), classes) < 1e-3
+
+
+@pytest.mark.slow
+def test_the_highest_noise_comes_at_its_rate_to_every_member_of_a_family():
+    """Draws cannot see so far: the last class is rarer than one in three million."""
+    ids, keys = np.arange(2**22), jax.random.key_data(jax.random.split(KEY, 16))
+    gumbel = jax.jit(lambda key: noise.gumbel(key, None, jnp.arange(len(ids)), "fast"))
+    chunks = (np.asarray(gumbel(key)) for key in keys)
+    high, lucky = np.concatenate([(x[x > 6], ids[x > 6]) for x in chunks], 1)
+    edges = [-np.inf, 6, 11, 15, np.inf]
+    expected = np.diff(stats.gumbel_r.cdf(edges)) * len(ids) * len(keys)
+
+    def pvalue(high):
+        counts = np.histogram(high, edges[1:])[0]
+        return stats.chisquare([len(ids) * len(keys) - len(high), *counts], expected).pvalue
+
+    assert pvalue(high) > 1e-3 > pvalue(np.minimum(high, 14.5))
+    assert stats.chisquare(np.bincount(lucky.astype(int) % 1024, minlength=1024)).pvalue > 1e-3
 
 
 @pytest.mark.slow
