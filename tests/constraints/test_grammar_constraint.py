@@ -134,6 +134,24 @@ def test_gbnf():
     assert verdicts('root ::= ("in" | "inner") "net"?', ["innet", "inner", "inn"]) == [1, 1, 0]
 
 
+@pytest.mark.parametrize(
+    ("gbnf", "good", "bad"),
+    [
+        (r'root ::= "\u00e9ab" "\U0001F600\u0022\[a-\]"', 'éab😀"[a-]', '\ue9ab😀"[a-]'),
+        (r"root ::= [^\u0000-\u001F] [\u0410-\u044F] [\u005E\u005D]", "aЖ^", "\x1fЖ^"),
+        ("root ::= [a&&b~~]{2} [+--] [--/] [a-] [^-a]", "&~,.-b", "&~,.--"),
+        ('root ::= . "." . # .', "\n.😀", "\na😀"),
+        ('root ::= root-rule start start-rule\nroot-rule ::= "a"\nstart ::= "b"\n'
+         'start-rule ::= "c"', "abc", "acc"),
+        ('root ::= Start a_b a-b 1st\nStart ::= "(" Start? ")"\na_b ::= "x"\na-b ::= "y"\n'
+         '1st ::= "z" |', "(())xy", "(())yy"),
+    ],
+    ids=["escapes", "escapes in sets", "signs in sets", "dot", "our names", "similar names"],
+)  # fmt: skip
+def test_gbnf_means_what_it_does_to_llama_cpp(gbnf, good, bad):
+    assert verdicts(gbnf, [good, bad]) == [True, False]
+
+
 def test_the_lexer_does_not_back_up_between_lexemes():
     assert verdicts('start: ("in" | "inner") "net"?', ["innet"]) == [False]
     assert verdicts('start: WORD\nWORD: ("in" | "inner") "net"?', ["innet"]) == [True]
@@ -242,6 +260,8 @@ def test_a_lost_matcher_is_replayed():
         (['start: "a"', "start: b"], ValueError, r"grammar\[1\]: "),
         ([], ValueError, "empty list"),
         ("root ::= missing", ValueError, "grammar: not valid GBNF: .*missing"),
+        ('root ::= a\na ::= "\\d"', ValueError, "grammar: not valid GBNF: .*escape.*line 2"),
+        ('root ::= "\\UFFFFFFFF"', ValueError, "grammar: not valid GBNF: .*no character"),
         ({"grammars": [{}]}, ValueError, "grammar: each of 'grammars' needs"),
         ({"grammars": []}, ValueError, "grammar: "),
         ("start: <absent>", ValueError, "grammar: .*absent"),

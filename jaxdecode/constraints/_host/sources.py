@@ -3,23 +3,18 @@
 import hashlib
 import itertools
 import json
-import re
 import zlib
 from typing import Any
 from urllib.parse import unquote
 
-from jaxdecode._core.extras import import_extra
 from jaxdecode.constraints._compile.schemas.loading import is_schema, load_schema
+from jaxdecode.constraints._host.gbnf import from_gbnf
 
 KEY_BYTES = 12
 SCHEMA_RULE = "start: %json "
 
 # As in JsonSchema. Given free white space, a model can spend its whole budget on it.
 LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
-_GBNF_ROOT = re.compile(r"^[ \t]*root[ \t]*::=", re.MULTILINE)
-# A string, a set of characters, a comment or a rule's name.
-_GBNF_WORD = re.compile(r'"(?:\\.|[^"\\])*"|\[(?:\\.|[^]\\])*]|#.*|[\w-]+')
-_RENAMED = {"root": "root-rule", "start": "start-rule"}  # Lark has its own use for `start`.
 
 # A key may live on in any array on a device, so no source can ever be dropped.
 _SOURCES: dict[bytes, bytes] = {}
@@ -45,7 +40,7 @@ def readings(grammar: object) -> list[str]:
     if isinstance(grammar, str):
         grammar = grammar.removeprefix("\ufeff")
         if not grammar.lstrip().startswith("{"):
-            return [json.dumps([{"lark_grammar": _from_gbnf(grammar)}])]
+            return [json.dumps([{"lark_grammar": from_gbnf(grammar)}])]
     elif not is_schema(grammar):
         raise TypeError(
             "expected a Lark or GBNF grammar, or a JSON schema (text, a dict or a Pydantic model), "
@@ -76,23 +71,6 @@ def _as_lark(item: object) -> dict[str, Any]:
         )
     lark = SCHEMA_RULE + json.dumps(item["json_schema"])
     return {"name": item.get("name"), "lark_grammar": lark}
-
-
-def _from_gbnf(text: str) -> str:
-    """Lark for GBNF. Any other text is taken to be Lark already."""
-    if not _GBNF_ROOT.search(text):
-        return text
-    # Rules with no recursion become single lexemes, within which the lexer never has to back up.
-    # The root is never one, so it hands over to a rule that can be.
-    text = _GBNF_WORD.sub(lambda word: _RENAMED.get(word[0], word[0]), text)
-    text += "\nroot ::= root-rule\n"
-    convert = import_extra("llguidance.gbnf_to_lark", "grammar").gbnf_to_lark
-    try:
-        return convert(text)
-    except RecursionError:
-        raise
-    except Exception as error:  # The converter raises nothing narrower.
-        raise ValueError(f"not valid GBNF: {error}") from None
 
 
 def _open_tagged_unions(root: dict[str, Any]) -> None:
