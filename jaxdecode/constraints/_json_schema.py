@@ -78,7 +78,7 @@ class JsonSchema(Automaton):
 
     @property
     def narrowed(self) -> list[str] | list[list[str]]:
-        """The paths of the parts that `strict=False` left out; for a list, each schema's."""
+        """The paths of the parts that were left out; for a list, each schema's."""
         if not hasattr(self, "_narrowed"):
             raise AttributeError("narrowed does not pass through JAX: read it from the original")
         return self._narrowed

@@ -77,6 +77,7 @@ SCHEMAS = [
         ]
     ),
     *(({**STR, "format": name}, ["any/thing"]) for name in ("path", "url", "colour")),
+    ({"format": "password", "minimum": 3}, ["secret", 3]),
     ({**STR, "format": "ipv6"}, ["::1", "2001:db8::8a2e:370:7334"]),
     ({**STR, "format": "regex"}, ["^[a-z]+(ab|c)*$"]),
     ({**STR, "format": "uri", "pattern": "^mailto:"}, ["mailto:a@b.org"]),

@@ -151,7 +151,12 @@ def test_parts_that_need_not_be_written_are_no_reason_to_refuse():
     assert JsonSchema(extras, fallback_tokenizer()).narrowed == ["#/additionalProperties"]
     assert list(map(reader(extras), ['{"a": 1}', '{"a": 1, "b": []}'])) == [True, False]
     assert reader({"prefixItems": [INT, False], "items": SET})("[1]")
-    for schema in ({"additionalProperties": SET}, extras | {"patternProperties": {"b": SET}}):
+    for schema in (
+        {"additionalProperties": SET},
+        extras | {"patternProperties": {"b": SET}},
+        extras | {"additionalProperties": {"items": {"$ref": "other.json"}}},
+        extras | {"additionalProperties": {"$dynamicRef": "#a"}},
+    ):
         with pytest.raises(ValueError, match="strict=False would leave out"):
             reader(schema)
 

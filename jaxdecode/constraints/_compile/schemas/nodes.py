@@ -18,6 +18,7 @@ class Refusal(ValueError):
 
     def __init__(self, keyword: str, path: str, why: str) -> None:
         super().__init__(f"cannot enforce {keyword!r} at {path}: {why}")
+        self.is_reference = keyword.startswith("$")
 
 
 class Unsatisfiable(ValueError):

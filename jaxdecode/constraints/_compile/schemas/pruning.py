@@ -13,9 +13,11 @@ def prune(values: list[Value], root: Value, strict: bool) -> tuple[str, ...]:
     if not root.forms:
         raise _cause(root)
     left_out = dict(_left_out(root, lambda form: form.members))
-    if strict and left_out and (missed := next(_left_out(root, lambda form: form.promised), None)):
-        path, refusal = missed
-        raise ValueError(f"{refusal}. strict=False would leave out {path}")
+    if strict and left_out:
+        # A reference that cannot be followed is likely a slip, so it is named wherever it stands.
+        references = (item for item in left_out.items() if item[1].is_reference)
+        for path, refusal in (*_left_out(root, lambda form: form.promised), *references):
+            raise ValueError(f"{refusal}. strict=False would leave out {path}")
     _mark_cycles(root)
     return tuple(left_out)
 
@@ -71,7 +73,7 @@ def _cause(start: Value | Form | ValueError) -> ValueError:
 
 def _left_out(
     root: Value, members: Callable[[Container], list[Member]]
-) -> Iterator[tuple[str, ValueError]]:
+) -> Iterator[tuple[str, Refusal]]:
     pending, seen = [root], {root}
     for value in pending:
         kept = set(value.forms)

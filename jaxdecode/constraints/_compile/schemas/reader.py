@@ -170,7 +170,8 @@ class _Reader:
             node.kinds = frozenset().union(*(_TYPES[name] for name in names))
         node.values = data.get("enum")
         node.hints = frozenset().union(*(_HINTS[key] for key in data if key in _HINTS))
-        node.hints |= _TYPES[STRING] if data.get("format") == "password" else set()
+        if data.get("format") == "password":  # It restricts no string, but shows that one is meant.
+            node.hints |= _TYPES[STRING]
         node.hints = KINDS if "type" in data else node.hints
         node.keywords = self.plain_keywords(place) | self.array_keywords(place)
         if data.get("format") in FORMATS:
