@@ -86,6 +86,20 @@ def test_any_order_of_histories_gives_the_masks_of_a_replay(name):
     assert alive > 100
 
 
+def test_masks_are_the_same_when_threads_share_them(monkeypatch):
+    matchers, root = start(ENDLESS)
+    pairs = itertools.product(range(3 + len(PIECES)), repeat=2)
+    histories = [root + np.array(pair, np.int32).tobytes() for pair in pairs]
+    found = []
+    for seconds in (3600, -1):
+        monkeypatch.setattr(host, "_SECONDS_ALONE", seconds)
+        found.append(
+            [answer[:2] for answer in host.Matchers(matchers.vocabulary).answers(histories)]
+        )
+    assert found[0] == found[1]
+    assert len(set(found[0])) > 2
+
+
 SHORT = {"type": "string", "maxLength": 6}
 OPTIONAL = {"anyOf": [SHORT | {"minLength": 3}, {"type": "null"}]}
 
