@@ -17,7 +17,7 @@ from jaxdecode._decoding.sampling.admit import admit
 from jaxdecode._decoding.sampling.choose import choose
 from jaxdecode._decoding.sampling.commit import commit
 from jaxdecode._decoding.sampling.settings import Settings
-from jaxdecode._decoding.sampling.state import SamplerState, collect, start
+from jaxdecode._decoding.sampling.state import SamplerState, by_place, collect, start
 from jaxdecode._decoding.sampling.verify import verify
 from jaxdecode._decoding.strategy import Strategy, checked_logits
 from jaxdecode._ops.split.axis import Split
@@ -174,4 +174,4 @@ def _step(
 ) -> SamplerState:
     if not sampler.max_new_tokens:
         return replaced(state, step=state.step + 1)
-    return commit(sampler, state, choose(sampler, state, logits, processed), active)
+    return commit(sampler, state, choose(sampler, by_place(state), logits, processed), active)

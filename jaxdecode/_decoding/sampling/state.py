@@ -205,6 +205,17 @@ def _streams(_: None, lengths: Array, key: Array | None, **sizes: Any) -> dict[s
     return _first_streams(key, len(lengths), **sizes)
 
 
+def by_place(state: SamplerState) -> SamplerState:
+    """A row that draws with `init`'s key has the noise of its place, even if a caller moved it."""
+    if state.key is None or state.admitted is None:
+        return state
+    rows, sampled = len(state.lengths), state.sample is not None
+    first = _first_streams(state.key, rows, state.width, state.logits_width, sampled)
+    placed = {name: first[name] for name in ("counter", "sample")}
+    own = {name: getattr(state, name) for name in placed}
+    return replaced(state, **select_rows(state.admitted, own, placed))
+
+
 def spread_key(key: Array, rows: int) -> Array:
     """One key, or one for each entry, as one for each row."""
     return jnp.repeat(key, rows // max(len(key), 1)) if key.ndim else jnp.broadcast_to(key, rows)

@@ -19,6 +19,7 @@ from jaxdecode._decoding.sampling.commit import commit, follow
 from jaxdecode._decoding.sampling.settings import Settings
 from jaxdecode._decoding.sampling.state import (
     SamplerState,
+    by_place,
     history_after,
     only_rows,
     records_of,
@@ -143,6 +144,7 @@ def _verify(
     active: Array | None,
 ) -> SamplerState:
     rows, count = drafts.shape
+    state = by_place(state)
     wide = _ahead(settings, state, drafts)
     adjusted = None if processed is None else _interleaved(processed)
     choice = choose(settings, wide, lax.collapse(logits, 0, 2), adjusted)
