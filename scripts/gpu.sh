@@ -27,8 +27,9 @@ step_test() {
 step_sanitize() {
   local jobs=() failed=0
   # XLA's tuning of matmuls reads uninitialised memory, and the tools lose track of what the CUDA
-  # graphs of its loops write.
+  # graphs of its loops write. They crash or hang on its usual matmul kernels.
   local plain="--xla_gpu_autotune_level=0 --xla_gpu_enable_command_buffer="
+  plain+=" --xla_gpu_enable_cublaslt=false --xla_gpu_enable_triton_gemm=false"
   for tool in ${SANITIZERS:-memcheck racecheck synccheck initcheck}; do
     # initcheck must see XLA's kernels too, or it takes what they write for uninitialised.
     local only=(--kernel-name kns=jaxdecode)
