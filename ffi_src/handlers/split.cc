@@ -32,12 +32,11 @@ cudaError_t Round(const Call& call) {
 }
 
 cudaError_t Settle(const Call& call) {
-  const auto flags = [&](size_t index) { return call.result(index).rows<bool>().data; };
   const auto ints = [&](size_t index) { return call.result(index).rows<int32_t>().data; };
   const auto floats = [&](size_t index) { return call.result(index).rows<float>().data; };
   const SplitSettleArgs args{SplitOf(call, FilterOf(call, {})),
-                             flags(0),
-                             flags(1),
+                             ints(0),
+                             call.result(1).rows<bool>().data,
                              ints(2),
                              ints(3),
                              ints(4),

@@ -8,6 +8,12 @@
 
 namespace jaxdecode::selection {
 
+// The best score with its token, in the thread that found it. The others' key is zero.
+struct Winner {
+  Key key;
+  float value;
+};
+
 // One thread's share of a draw. The lanes of a warp offer together, and tell each other the score
 // to beat.
 class Draw {
@@ -18,9 +24,11 @@ class Draw {
     Restart();
   }
 
-  // The best score that this thread has found, with its token, and that token's value.
+  // The best score that this thread has found, with its token.
   JD_INLINE MaxKey best() const { return best_; }
-  JD_INLINE float best_value() const { return best_value_; }
+  JD_INLINE Winner WinnerOf(MaxKey team) const {
+    return {best_.key == team.key ? team.key : 0, best_value_};
+  }
 
   // The row's best token is always kept, and scores this at least.
   JD_INLINE void Restart() { best_ = {}, reach_ = Reach(top_score_ + kLowestNoise); }

@@ -13,21 +13,25 @@ namespace jaxdecode::selection {
 namespace detail {
 
 // A warp's: puts each summary's handicap and least tail in the room of the scan's sums.
-template <int kRun>
-JD_INLINE void FindHandicaps(SearchStorage& shared, const Noise& noise, const Masses& masses) {
+template <int kRun, bool kPart>
+JD_INLINE void FindHandicaps(SearchStorage& shared, const Noise& noise, const Masses& masses,
+                             uint32_t offset) {
   const Units units(shared.row());
 #pragma unroll 1
   for (int slot = 0; units.FirstTile(slot) < units.tiles; slot += kSummaryBatch) {
     float least[kSummaryBatch];
     for (float& tail : least) tail = INFINITY;
     // A group with shorter runs than a family's has half of each of two families.
-    constexpr uint32_t kFamilies = Noise::kFamilyRun / kRun;
+    // A part's groups need not line up with the families, but each family in one holds a corner.
+    constexpr uint32_t kFamilies = Noise::kFamilyRun / kRun, kCorners = kPart ? 4 : 1;
 #pragma unroll 1
-    for (uint32_t family = 0; family < units.unit_tiles * kFamilies; ++family) {
+    for (uint32_t probe = 0; probe < units.unit_tiles * kFamilies * kCorners; ++probe) {
+      const uint32_t family = probe / kCorners, corner = probe % kCorners;
+      const uint32_t element = family % kFamilies * kRun + corner % 2 * (kRun - 1) +
+                               corner / 2 * (kGroup - Noise::kFamilyRun);
       uint32_t ids[kSummaryBatch];
       for (int i = 0; i < kSummaryBatch; ++i) {
-        ids[i] = TokenId<kRun>(units.FirstTile(slot + i) + family / kFamilies,
-                               family % kFamilies * kRun);
+        ids[i] = TokenId<kRun>(units.FirstTile(slot + i) + family / kFamilies, element) + offset;
       }
       noise.BoundFamilies(ids, least);
     }
@@ -74,7 +78,8 @@ JD_INLINE void DealHits(uint32_t tile, uint32_t hits, Use use) {
 // A warp's: offers the tokens down to `last` that could win, of each lane's `slot` if it is
 // `wanted`.
 template <typename T>
-JD_INLINE void OfferSummary(SearchStorage& shared, int slot, bool wanted, Range kept, Draw& draw) {
+JD_INLINE void OfferSummary(SearchStorage& shared, int slot, bool wanted, Range kept,
+                            uint32_t offset, Draw& draw) {
   const Reader<T> reader(shared.row());
   const Units units(shared.row());
   const float least = wanted ? shared.sums[SummaryOf(slot)].y : 0;
@@ -85,28 +90,23 @@ JD_INLINE void OfferSummary(SearchStorage& shared, int slot, bool wanted, Range 
     const uint32_t hits = wanted ? reader.Hits(tile, Lane(), Outside(floor, kept.hi)) : 0;
     DealHits<Reader<T>::kVectorRun>(tile, hits, [&](uint32_t id, bool real) {
       const float value = reader.Adjusted(id);
-      draw.Offer<1>({id}, {value}, real && kept.Holds(MakeKey(value, id)));
+      draw.Offer<1>({id + offset}, {value}, real && kept.Holds(MakeKey(value, id)));
     });
   }
 }
 
 }  // namespace detail
 
-// The best score with its token, in the one thread that found it. The others' key is zero.
-struct Winner {
-  Key key;
-  float value;
-};
-
 // Draws from the tokens down to `last`, which weigh `mass`. It first demands a likely score, and
-// begins again without that if no token reaches it.
-template <typename T>
+// begins again without that if no token reaches it. In a part of a split row, the ids of the noise
+// and of the winner begin at `offset`.
+template <typename T, bool kPart = false>
 JD_RARE Winner DrawFast(SearchStorage& shared, const Noise& noise, Key last, Weight mass,
-                        Masses masses, float temperature) {
+                        Masses masses, float temperature, uint32_t offset = 0) {
   Draw draw(noise, masses, temperature);
 #pragma unroll 1
   for (float demanded = draw.LikelyScore(mass);; demanded = -INFINITY, draw.Restart()) {
-    detail::FindHandicaps<Reader<T>::kVectorRun>(shared, noise, masses);
+    detail::FindHandicaps<Reader<T>::kVectorRun, kPart>(shared, noise, masses, offset);
     float score = demanded;
     MaxKey next = detail::NextSummary(shared);
     const auto within_reach = [&](MaxKey summary) {
@@ -118,14 +118,14 @@ JD_RARE Winner DrawFast(SearchStorage& shared, const Noise& noise, Key last, Wei
       draw.Demand(score);
       const bool wanted = within_reach(next);
       const int slot = wanted ? IdOf(next.key) : 0;
-      detail::OfferSummary<T>(shared, slot, wanted, {last, HighestKey(masses.top())}, draw);
+      detail::OfferSummary<T>(shared, slot, wanted, {last, HighestKey(masses.top())}, offset, draw);
       if (wanted) shared.sums[SummaryOf(slot)].x = NAN;
       next = detail::NextSummary(shared);
       team = team::Reduce(shared.team, Both<MaxKey, MaxKey>{draw.best(), next});
       if (team.first.key) score = fmaxf(score, ValueOf(team.first.key));
     } while (within_reach(team.second));
     if (demanded == -INFINITY || team.first.key >= LowestKey(demanded)) {
-      return {draw.best().key == team.first.key ? team.first.key : 0, draw.best_value()};
+      return draw.WinnerOf(team.first);
     }
   }
 }

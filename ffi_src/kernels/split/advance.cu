@@ -32,16 +32,18 @@ JD_INLINE void WriteBins(Storage& shared, const RowView& view, Message message, 
   // Floats compare faster than levels. A bound of -0.0 takes in the zeros, so levels decide those.
   const auto value_at = [&](uint32_t level) { return FromOrder(levels.OrderAt(level)); };
   const float floor = value_at(row.floor), lo = value_at(row.lo), hi = value_at(row.hi);
+  const float one = masses.ToRatio(1);  // choosing among floats is cheaper than among weights
   Both<Sum, Sum> sums;
   const auto observe = [&](Stage stage, uint32_t tile, const Group& x, float) {
     if (stage != Stage::kMasked) return;
     uint32_t near = 0;
 #pragma unroll
     for (int i = 0; i < kGroup; ++i) {
-      const Weight weight = counts ? 1 : masses(x[i]);
+      const float ratio = counts ? one : masses.Ratio(x[i]);
+      const Weight weight = masses.FromRatio(x[i] > floor ? ratio : 0);
+      sums.second.weight += weight;
       if (x[i] > hi) sums.first.weight += weight;
-      if (x[i] > floor) sums.second.weight += weight;
-      near |= (x[i] >= lo && x[i] <= hi) << i;
+      if (x[i] >= lo && !(x[i] > hi)) near |= 1u << i;
     }
 #pragma unroll 1
     for (; near; near &= near - 1) {
@@ -134,7 +136,7 @@ JD_INLINE void WriteTally(Storage& shared, const SplitArgs& args, const RowView&
   tally = team::Reduce(shared.team, tally);
   const auto [best, edge] =
       team::Reduce(shared.team, Both<MaxKey, MaxKey>{draw.best(), complement});
-  ReportDrawn<T>(report, shared.row(), offset, draw, best);
+  ReportDrawn<T>(report, shared.row(), offset, draw.WinnerOf(best));
   if (threadIdx.x != 0) return;
   report.edge = edge.key, report.count = tally.count.weight;
   report.sums[0] = tally.mass.weight, report.sums[1] = tally.moment.weight;
@@ -153,7 +155,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm) SplitAdvanceKernel(con
   __syncthreads();
   if (row.phase == Phase::kTallying) {
     WriteTally<T>(shared, args, view, message.report(), row, settings);
-  } else if (row.phase < Phase::kReady) {
+  } else if (row.phase < Phase::kReady && args.words * sizeof(uint32_t) > sizeof(Header)) {
     WriteBins<T>(shared, view, message, row, MassesOf(args, settings, row.top), {args.dead_bits});
   }
 }

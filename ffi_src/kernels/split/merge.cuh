@@ -47,6 +47,7 @@ class Merger {
     return {heard_ + size_t{part} * args_.heard_words};
   }
   JD_INLINE uint32_t own_part() const { return shared_.offset / args_.width; }
+  JD_INLINE uint32_t PartOf(uint32_t id) const { return min(id / args_.width, args_.parts - 1); }
   JD_INLINE Levels levels() const { return {args_.dead_bits}; }
   JD_INLINE Masses masses() const { return MassesOf(args_, settings_, row_.top); }
 
@@ -109,7 +110,7 @@ class Merger {
 
   // Takes the pick of the part that holds the id of `key`.
   JD_INLINE void TakePick(Key key) {
-    const Report& report = From(min(IdOf(key) / args_.width, args_.parts - 1)).report();
+    const Report& report = From(PartOf(IdOf(key))).report();
     row_.pick = report.pick, row_.raw = report.raw;
   }
 
@@ -124,56 +125,55 @@ class Merger {
     TakePick(draw.best().AcrossWarp().key);
   }
 
-  // The best k of the row are among the best k of its parts. Thread i gets the one of rank i.
-  JD_INLINE Listed RankLists() const {
-    const uint32_t k = settings_.top_k, size = k * args_.parts;
-    Key* keys = shared_.list.gathered;
-    Listed* ranked = reinterpret_cast<Listed*>(shared_.list.found);
-    const auto entry = [&](uint32_t i) { return From(i / k).list(args_)[i % k]; };
-    ranked[threadIdx.x] = {};
-#pragma unroll 2
-    for (uint32_t i = threadIdx.x; i < size; i += kThreads) keys[i] = entry(i).key();
-    __syncthreads();
+  // A warp's: a key that k of the listed tokens reach, in one part or in an even share of each.
+  JD_INLINE Key ListedFloor() const {
+    const uint32_t k = settings_.top_k, share = CeilDiv(k, args_.parts);
+    MaxKey in_one, not_in_each;
 #pragma unroll 1
-    for (uint32_t i = threadIdx.x; i < size; i += kThreads) {
-      const Key key = keys[i];
-      uint32_t rank = 0;
-#pragma unroll 4
-      for (uint32_t first = 0; first < size; first += k) {
-        uint32_t ahead = 0;
-#pragma unroll
-        for (uint32_t step = kMaxShortK; step; step /= 2) {
-          const Key other = keys[first + min(ahead + step, k) - 1];
-          ahead = other > key ? min(ahead + step, k) : ahead;
-        }
-        rank += ahead;
-      }
-      if (key && rank < k) ranked[rank] = entry(i);
+    for (uint32_t part = Lane(); part < args_.parts; part += kLanes) {
+      const Listed* list = From(part).list(args_);
+      in_one.Merge({list[k - 1].key()}), not_in_each.Merge({~list[share - 1].key()});
     }
-    __syncthreads();
-    return ranked[threadIdx.x];
+    return max(max(in_one.AcrossWarp().key, ~not_in_each.AcrossWarp().key), Key{1});
   }
 
+  // The best k of the row are among the best k of its parts.
   JD_INLINE void MergeLists() {
-    const Listed own = RankLists();
-    const Key key = own.key();
+    static_assert(kMaxShortK <= kThreads, "a thread takes a rank");
+    const uint32_t k = settings_.top_k;
+    const Key floor = ListedFloor();
+    const List list = shared_.NewList();
+#pragma unroll 1
+    for (uint32_t part = Warp(); part < args_.parts; part += kWarps) {
+#pragma unroll 2
+      for (uint32_t i = Lane(); i < k; i += kLanes) {
+        if (const Key key = From(part).list(args_)[i].key(); key >= floor) list.Add(key);
+      }
+    }
+    const uint32_t count = list.Close();
+    const Key* keys = shared_.SortedList(count);
+    const Key key = threadIdx.x < min(count, k) ? keys[threadIdx.x] : 0;
+
     const Masses weigh = masses();
     Weight total;
-    const Weight ahead = team::BlockExclusiveSum(shared_.team, key ? weigh(own.value) : 0, &total);
+    const Weight ahead =
+        team::BlockExclusiveSum(shared_.team, key ? weigh(ValueOf(key)) : 0, &total);
     const bool kept =
         key && ahead < settings_.Target(total) && key >= settings_.MinPFloor(row_.top);
     Tally tally;
-    if (kept) tally.Add(own.value, weigh);
+    if (kept) tally.Add(ValueOf(key), weigh);
     if (!args_.tokens) {
       Draw draw(shared_.noise, weigh, settings_.temperature);
-      draw.Offer<1>({IdOf(key)}, {own.value}, kept);
-      const MaxKey best = team::Reduce(shared_.team, draw.best());
-      if (kept && IdOf(best.key) == IdOf(key)) shared_.winner = own;
+      if (__any_sync(kAllLanes, kept)) draw.Offer<1>({IdOf(key)}, {ValueOf(key)}, kept);
+      const uint32_t id = IdOf(team::Reduce(shared_.team, draw.best()).key);
+      const Listed* holder = From(PartOf(id)).list(args_);
+      if (threadIdx.x < k && holder[threadIdx.x].not_id == ~id) {
+        shared_.winner = holder[threadIdx.x];
+      }
     }
     tally = team::Reduce(shared_.team, tally);
     if (!args_.tokens) row_.pick = shared_.winner.key(), row_.raw = shared_.winner.raw;
-    Finish(tally,
-           reinterpret_cast<const Listed*>(shared_.list.found)[tally.count.weight - 1].key());
+    Finish(tally, keys[tally.count.weight - 1]);
   }
 
   // Narrows the range to the cells in which top-p's cut must lie.

@@ -82,6 +82,13 @@ class Grid {
   // Whether cells around `top` are whole numbers with room to spare.
   JD_INLINE bool Serves(float top) const { return step_ > 0 && fabsf(top * scale_) < 0x1p22f; }
   JD_INLINE float Cell(float value) const { return floorf(value * scale_); }
+  // How many cells a value lies below `top`, up to the last. It takes no branch and no conversion.
+  JD_INLINE uint32_t Index(float value, float top) const {
+    constexpr float kWholeNumbers = 0x1.8p23f;  // floats near this are one apart
+    const float below =
+        Cell(top) - (__fadd_rd(__fmul_rn(value, scale_), kWholeNumbers) - kWholeNumbers);
+    return __float_as_uint(fminf(below, kCells - 1) + kWholeNumbers) % kCells;
+  }
   // Bounds on a cell's values. The slack is for those just under zero, whose product underflows.
   JD_INLINE float Lowest(float cell) const { return (cell - 0x1p-30f) * step_; }
   JD_INLINE float Highest(float cell) const { return (cell + 1) * step_; }
@@ -163,14 +170,12 @@ JD_INLINE void OfferBatch(Draw& draw, const Batch& batch, uint32_t offset, uint3
   draw.Offer(ids, batch.values, wanted);
 }
 
-// A thread's: reports the token of its draw, if that has the block's `best` score.
+// A warp's: reports the token that a draw from the part found, if a lane holds it.
 template <typename T>
-JD_INLINE void ReportDrawn(Report& report, const RowView& view, uint32_t offset, const Draw& draw,
-                           MaxKey best) {
-  const uint32_t holders = __ballot_sync(kAllLanes, best.key && draw.best().key == best.key);
-  if (Lane() != __ffs(holders) - 1) return;
-  report.pick = MakeKey(draw.best_value(), IdOf(best.key));
-  report.raw = Reader<T>(view).Raw(IdOf(best.key) - offset);
+JD_INLINE void ReportDrawn(Report& report, const RowView& view, uint32_t offset, Winner own) {
+  if (Lane() != FirstLane(own.key != 0)) return;
+  report.pick = MakeKey(own.value, IdOf(own.key));
+  report.raw = Reader<T>(view).Raw(IdOf(own.key) - offset);
 }
 
 }  // namespace jaxdecode::split

@@ -1,5 +1,6 @@
 // A part's first round. It knows nothing of the other parts, so all that it says is against its own
 // top: its totals, and as the row's settings need them, a draw, a list or a rough histogram.
+#include "kernels/sampling/fast_draw.cuh"
 #include "kernels/selection/search.cuh"
 #include "kernels/selection/team_launch.cuh"
 #include "kernels/selection/total.cuh"
@@ -44,60 +45,29 @@ JD_INLINE Both<MaxKey, Sum> ScanPart(Storage& shared, const SplitArgs& args, Sca
   return team::Reduce(shared.team, Both<MaxKey, Sum>{own, {allowed}}, /*alone=*/true, merge);
 }
 
-// For fast noise: a bit for each of this thread's slots in which no token can reach `score`. A
-// part's groups need not line up with the families, but each family in one holds a corner of it.
-template <typename T>
-JD_INLINE uint32_t Losers(Storage& shared, float score, float temperature) {
-  constexpr int kRun = Tokens<T>::kRun, kLast = kGroup - Noise::kFamilyRun;
-  const Units units(shared.row());
-  uint32_t losers = 0;
-  units.ForSlots([&](int slot) {
-    float tails[4] = {INFINITY, INFINITY, INFINITY, INFINITY};
-    units.ForTiles(slot, [&](uint32_t tile, bool) {
-#pragma unroll 1
-      for (int element = 0; element < Noise::kFamilyRun; element += kRun) {
-        const uint32_t first = TokenId<kRun>(tile, element) + shared.offset;
-        const uint32_t last = first + Offset<kRun>(kLast);
-        shared.noise.BoundFamilies({first, first + kRun - 1, last, last + kRun - 1}, tails);
-      }
-    });
-    const float least = fminf(fminf(tails[0], tails[1]), fminf(tails[2], tails[3]));
-    // The margin covers the roundings of a score.
-    const float scaled = shared.scan.maxima[SummaryOf(slot)] / temperature;
-    const float bound = scaled - __logf(least);
-    losers |= (bound < score - 1e-3f - fabsf(score) * 0x1p-20f) << slot;
-  });
-  return losers;
-}
-
-// Draws from the whole part. Its likeliest tokens go first, and their score prunes the rest. With
-// fast noise, a guess at the winner's score prunes from the start, and is checked afterwards.
+// Draws from the whole part. Its likeliest tokens go first, and their score prunes the rest.
 template <typename T>
 JD_INLINE void DrawFromPart(Storage& shared, Report& report, const Masses& masses,
                             float temperature) {
-  Draw draw(shared.noise, masses, temperature);
   const Range all = AllowedUpTo(masses.top());
-  Range range = all;
-  float guess = -INFINITY;
   if (shared.noise.mode == Mode::kFast) {
-    guess = draw.LikelyScore(masses.FromRatio(shared.total.sum));
-  } else {
-    range.lo = max(all.lo, LowestKey(masses.ValueAt(expf(-kDrawHead))));
+    const Weight mass = masses.FromRatio(shared.total.sum);
+    const Winner own = DrawFast<T, /*kPart=*/true>(shared, shared.noise, all.lo, mass, masses,
+                                                   temperature, shared.offset);
+    return ReportDrawn<T>(report, shared.row(), shared.offset, own);
   }
+  Draw draw(shared.noise, masses, temperature);
+  Range range{max(all.lo, LowestKey(masses.ValueAt(expf(-kDrawHead)))), all.hi};
 #pragma unroll 1
   while (true) {
-    const auto offer = [&](const auto& batch) {
+    Tokens<T>{shared}.VisitBatches(range, [&](const auto& batch) {
       OfferBatch(draw, batch, shared.offset, (1 << batch.kSize) - 1);
-    };
-    const uint32_t losers = guess > -INFINITY ? Losers<T>(shared, guess, temperature) : 0;
-    Tokens<T>{shared}.VisitBatches(range, offer, losers);
+    });
     const MaxKey best = team::Reduce(shared.team, draw.best());
-    if (guess > -INFINITY && best.key < LowestKey(guess)) {
-      guess = -INFINITY;
-      continue;
-    }
     const Key floor = max(all.lo, LowestKey(draw.Hopeless(ValueOf(best.key))));
-    if (range.lo <= floor) return ReportDrawn<T>(report, shared.row(), shared.offset, draw, best);
+    if (range.lo <= floor) {
+      return ReportDrawn<T>(report, shared.row(), shared.offset, draw.WinnerOf(best));
+    }
     draw.Demand(ValueOf(best.key));
     range = {floor, KeyBelow(ValueOf(range.lo))};
   }
@@ -112,14 +82,12 @@ JD_INLINE void WriteCells(Storage& shared, uint32_t* cells, const Masses& masses
   for (int i = threadIdx.x; i < kCells * kVectors; i += kThreads) shared.copies[i] = {};
   __syncthreads();
   uint32_t* copy = reinterpret_cast<uint32_t*>(shared.copies) + threadIdx.x % kBinCopies;
-  const float first = grid.Cell(masses.top()), unit = kWhole / shared.total.sum;
+  const float unit = kWhole / shared.total.sum;
   const auto add = [&](Stage stage, uint32_t, const Group& x, float) {
     if (stage != Stage::kMasked) return;
 #pragma unroll
     for (const float value : x) {
-      const float cell = first - grid.Cell(value);
-      if (cell >= kCells - 1) continue;
-      atomicAdd(copy + static_cast<int>(cell) * kBinCopies,
+      AddShared(copy, grid.Index(value, masses.top()) * kBinCopies * sizeof *copy,
                 __float2uint_rn(masses.Ratio(value) * unit));
     }
   };
@@ -131,7 +99,7 @@ JD_INLINE void WriteCells(Storage& shared, uint32_t* cells, const Masses& masses
     const uint4 four = shared.copies[threadIdx.x * kVectors + (i + threadIdx.x / 2) % kVectors];
     sum += four.x + four.y + four.z + four.w;
   }
-  cells[threadIdx.x] = sum;
+  cells[threadIdx.x] = threadIdx.x < kCells - 1 ? sum : 0;
   __syncthreads();
 }
 

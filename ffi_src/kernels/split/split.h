@@ -27,7 +27,8 @@ struct SplitArgs {
 
 // With the fields of `Outcome` in jaxdecode/_ops/split/messages.py.
 struct SplitSettleArgs : SplitArgs {
-  bool *pending, *valid;
+  int32_t* pending;
+  bool* valid;
   int32_t *token, *count, *cut_id;
   float *logprob, *raw_logprob, *entropy, *value, *cut_value, *top, *log_mass, *raw_top,
       *raw_log_mass;

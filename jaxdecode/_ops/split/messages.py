@@ -38,7 +38,8 @@ class Outcome(NamedTuple):
     raw_log_mass: Array
 
 
-OUTCOME = [ShapeDtypeStruct((), t) for t in [jnp.bool_] * 2 + [jnp.int32] * 3 + [jnp.float32] * 9]
+_TYPES = [jnp.int32, jnp.bool_] + [jnp.int32] * 3 + [jnp.float32] * 9
+OUTCOME = [ShapeDtypeStruct((), dtype) for dtype in _TYPES]
 
 
 class Plan(NamedTuple):

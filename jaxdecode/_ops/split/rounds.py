@@ -82,4 +82,5 @@ def settle(
         return heard, outcome(heard, LATER)
 
     start = heard[..., : plan.later_words], outcome(heard, after)
-    return lax.while_loop(lambda carry: carry[1].pending.any(), turn, start)[1], first
+    # `pending` is an integer, so that even one row's condition is computed, as in `generate`.
+    return lax.while_loop(lambda carry: (carry[1].pending > 0).any(), turn, start)[1], first

@@ -142,7 +142,7 @@ def settle(heard: Array, after: int, **rest: Any) -> Outcome:
     logprob = jnp.where(row.greedy, 0, row.log_weight(value)[..., 0] - at.log_mass)
     shared = {name: getattr(at, name) for name in Outcome._fields if name in Progress._fields}
     return Outcome(
-        pending=at.phase != said.DONE,
+        pending=(at.phase != said.DONE).astype(jnp.int32),
         valid=row.valid,
         logprob=jnp.where(row.valid, jnp.where(kept, logprob, -jnp.inf), jnp.nan),
         raw_logprob=jnp.where(row.valid, at.raw - at.raw_top - at.raw_log_mass, jnp.nan),
