@@ -31,7 +31,12 @@ JD_INLINE float MaxOrNan(float a, float b) {
   return a;
 }
 
-// The same for each half of two words that hold 16-bit floats.
+// The same in place. Under a condition this is one instruction, where MaxOrNan takes two.
+JD_INLINE void RaiseTo(float& a, float b) {
+  asm volatile("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+}
+
+// MaxOrNan for each half of two words that hold 16-bit floats.
 JD_INLINE uint32_t MaxOrNan(uint32_t a, uint32_t b, __nv_bfloat16) {
   asm("max.NaN.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
   return a;

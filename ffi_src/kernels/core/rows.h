@@ -18,9 +18,8 @@ struct RowMap {
 
   __host__ __device__ int64_t operator()(uint32_t row) const {
     // The usual maps, shared and one to one, need no division.
-    if (count == 1) return 0;
-    if (repeat != 1) row /= repeat;
-    if (row >= count) row %= count;
+    if (count == 1) row = 0;
+    if (row != 0 && (repeat != 1 || row >= count)) row = row / repeat % count;
     return int64_t{row} * step;
   }
 };

@@ -95,7 +95,8 @@ constexpr int kMergedKeysInFlight = 4;  // keys that a thread loads at once
 namespace scoring {
 
 // scoring/score.cu
-constexpr int kForwardBlocksPerSm = 3;
+// A tile of float32 takes 16 more registers.
+constexpr int ForwardBlocksPerSm(int logit_bytes) { return logit_bytes == 2 ? 3 : 2; }
 // scoring/score_listed.cu
 constexpr int kListedPerBlock = 4096;
 // scoring/score_backward.cu

@@ -129,7 +129,7 @@ JD_INLINE Both<MaxKey, MaxKey> ScanWithTotals(SampleStorage& shared, const RowVi
   const Total tempered(shared.team, 2, tables.tempered, rate);
   const bool needs_total = settings.NeedsTotal(), tempers = settings.temperature != 0;
   // No sum is taken twice. The raw logits' may be their tempered ones, and those the values'.
-  const bool untempered = rate == kLog2E;
+  const bool untempered = settings.temperature == 1;
   const bool reuses =
       (kExtras || untempered) && !kEdited<T> && !view.adjustment.active() && !view.mask;
 
@@ -145,8 +145,13 @@ JD_INLINE Both<MaxKey, MaxKey> ScanWithTotals(SampleStorage& shared, const RowVi
   const auto finish = [&](int slot, Normaliser& sums) {
     if (kExtras && untempered) raw_sums = tempered_sums;
     if (reuses) sums = kExtras ? tempered_sums : raw_sums;
-    raw.Record(slot, raw_sums);
-    if (kExtras && tempers) tempered.Record(slot, tempered_sums);
+    if (kExtras && tempers) {
+      const Normaliser raw_unit = raw.OfUnit(raw_sums);
+      const Moments tempered_unit = tempered.OfUnit(tempered_sums);
+      raw.Send(slot, raw_unit), tempered.Send(slot, tempered_unit);
+    } else {
+      raw.Record(slot, raw_sums);
+    }
     if (needs_total && !reuses) unfiltered.Record(slot, sums);
     raw_sums = {}, tempered_sums = {};
   };
@@ -194,10 +199,11 @@ template <typename T, bool kExtras, typename Scanned = Nothing, typename Wrote =
 JD_INLINE Sampled SampleRow(SampleStorage& shared, const SampleArgs& args, Scanned scanned = {},
                             Wrote wrote = {}) {
   const uint32_t index = team::Index();
+  const NumbersInFlight in_flight(args.filter, index);
   const RowView view = ViewOf<T>(args.filter.logits, index);
   Scan<T> pass(shared, view);
   const Numbers& numbers = shared.numbers;
-  LoadNumbers(shared.numbers, args.filter, index);
+  in_flight.Land(shared.numbers);
   if (threadIdx.x == 0) {
     shared.noise = {numbers[kKey], Word{numbers[kCounter].x} << 32 | numbers[kCounter].y,
                     args.mode};
@@ -251,8 +257,8 @@ JD_INLINE Sampled SampleRow(SampleStorage& shared, const SampleArgs& args, Scann
   const detail::Drawn drawn =
       kept.listed ? detail::DrawFromList(shared, kept, alone, draw)
                   : detail::DrawFromRow<T>(shared, kept.last, kept.ahead, masses, draw);
-  if (draw.best().key == drawn.first.key) {
-    write_drawn(drawn.first.key, draw.best_value(), drawn.second.weight);
+  if (const Winner own = draw.WinnerOf(drawn.first); own.key) {
+    write_drawn(own.key, own.value, drawn.second.weight);
   }
   return sampled;
 }

@@ -17,7 +17,8 @@ struct Storage {
 };
 
 template <typename T>
-__global__ void __launch_bounds__(kThreads, kForwardBlocksPerSm) ScoreKernel(const ScoreArgs args) {
+__global__ void __launch_bounds__(kThreads, ForwardBlocksPerSm(sizeof(T)))
+    ScoreKernel(const ScoreArgs args) {
   auto& shared = DynamicShared<Storage>();
   const uint32_t row = team::Index();
   const int32_t token = *args.tokens[row];

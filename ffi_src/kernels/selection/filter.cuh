@@ -100,17 +100,21 @@ template <typename T, typename Drawer>
 JD_INLINE Split SplitNucleus(SearchStorage& shared, Range range, Weight total,
                              const Settings& settings, const Masses& masses, Drawer& draw) {
   const float dropped = (1 - settings.top_p) * masses.ToRatio(total);
-  if (Range near = settings.NeedsRowMass() ? GuessByMass(shared, masses, dropped) : Range{};
-      near.hi) {
-    near = {max(near.lo, range.lo), max(near.hi, range.lo - 1)};
+  Range near = settings.NeedsRowMass() ? GuessByMass(shared, masses, dropped) : Range{};
+  bool guessed = near.hi;
+  near = {max(near.lo, range.lo), max(near.hi, range.lo - 1)};
+  // A second copy of SplitAt would crowd the instruction cache.
+#pragma unroll 1
+  for (;; guessed = false) {
+    if (!guessed) {
+      const Rough rough = NarrowRoughly<T>(shared, masses, range, settings.top_p, total);
+      if (near = rough.range; rough.crowded) return {near, ~0u};
+    }
     const Split split = SplitAt<T>(shared, near, masses, draw);
     const Weight target = settings.Target(total);
     const bool holds = split.ahead < target && (split.through >= target || near.lo == range.lo);
-    if (holds && split.listed()) return split;
+    if (!guessed || (holds && split.listed())) return split;
   }
-  const Rough rough = NarrowRoughly<T>(shared, masses, range, settings.top_p, total);
-  draw.Restart();
-  return rough.crowded ? Split{rough.range, ~0u} : SplitAt<T>(shared, rough.range, masses, draw);
 }
 
 // No token below this key has any mass, or can win a draw with any noise. The second is not so

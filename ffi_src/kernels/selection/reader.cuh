@@ -148,7 +148,11 @@ class Reader {
   // `kPlain` promises a plain row, and leaves out the code for any other.
   template <bool kPlain>
   JD_INLINE void Fetch(uint32_t tile, Fetched& fetched) const {
-    fetched.whole = fetched.packed.template TryLoad<kPlain>(logits_, width_, tile);
+    if (kPlain && (tile + 1) * kTile <= width_) {
+      fetched.packed.template LoadVectors<true>(logits_, width_, TokenId<kVectorRun>(tile, 0), 0);
+    } else {
+      fetched.whole = fetched.packed.template TryLoad<kPlain>(logits_, width_, tile);
+    }
     if (has_mask()) fetched.mask_word = MaskWord(tile);
     if (kEdited<Type>) fetched.seen_word = seen_.LaneWord(tile);
   }
@@ -188,6 +192,7 @@ class Reader {
   // Penalties nearly always lower a token, and then only one above all the untouched matters.
   JD_INLINE float LargestEdited(uint32_t tile, uint32_t mask_word, uint32_t seen_word,
                                 const Group& x, float raw_largest) const {
+    if (!Bans(mask_word) && !edits_.listed && !__any_sync(kAllLanes, seen_word)) return raw_largest;
     const uint32_t allowed = has_mask() ? LaneBits(mask_word) : ~0u, seen = LaneBits(seen_word);
     const uint32_t listed = edits_.Listed<kVectorRun>(tile, Lane());
     const uint32_t rest = allowed & ~seen & ~listed;
@@ -276,6 +281,11 @@ class Reader {
   // Each lane of a warp loads one word of the tile's bitmask, for Ban to share out.
   JD_INLINE uint32_t MaskWord(uint32_t tile) const { return mask_.LaneWord(tile); }
 
+  // A warp's: whether the tile has a banned token. Under most masks that allow text, few have.
+  JD_INLINE bool Bans(uint32_t mask_word) const {
+    return has_mask() && __any_sync(kAllLanes, ~mask_word);
+  }
+
   template <int kRun = kVectorRun>
   JD_INLINE static void Ban(uint32_t mask_word, Group& x) {
     ForBits<kRun>(mask_word, [&](int i, bool allowed) { x[i] = allowed ? x[i] : -INFINITY; });
@@ -294,7 +304,7 @@ class Reader {
   JD_INLINE static float LargestOf(const Group& x, Choose choose) {
     float parts[4] = {-INFINITY, -INFINITY, -INFINITY, -INFINITY};
     choose([&](int i, bool chosen) {
-      if (chosen) parts[i % 4] = MaxOrNan(parts[i % 4], x[i]);
+      if (chosen) RaiseTo(parts[i % 4], x[i]);
     });
     return MaxOrNan(MaxOrNan(parts[0], parts[1]), MaxOrNan(parts[2], parts[3]));
   }

@@ -31,7 +31,7 @@ JD_INLINE uint32_t Thread() {
 
 JD_INLINE int Lane() { return Thread() % kLanes; }
 // The shuffle tells the compiler that a branch on this never splits a warp.
-JD_INLINE int Warp() { return __shfl_sync(kAllLanes, threadIdx.x / kLanes, 0); }
+JD_INLINE int Warp() { return __shfl_sync(kAllLanes, Thread() / kLanes, 0); }
 
 JD_INLINE int FirstLane(bool holds) { return __ffs(__ballot_sync(kAllLanes, holds)) - 1; }
 

@@ -10,19 +10,33 @@ namespace jaxdecode::selection {
 
 using Numbers = uint2[kNumbers];
 
-// A block's: brings the row's numbers to shared memory. Each has its own warp, or the loads would
-// wait for each other.
-JD_INLINE void LoadNumbers(Numbers& numbers, const FilterArgs& args, uint32_t row) {
-  static_assert(kNumbers <= kWarps);
-  if (const int which = kWarps - 1 - Warp(); which < kNumbers) {
-    uint2 words{which == kTopP ? __float_as_uint(1.0f) : 0, 0};
-    if (const Rows<const uint32_t> source = args.numbers[which]) {
+// A block's: a row's numbers on their way to shared memory. Each has its own warp, or the loads
+// would wait for each other.
+class NumbersInFlight {
+ public:
+  JD_INLINE NumbersInFlight(const FilterArgs& args, uint32_t row) {
+    static_assert(kNumbers <= kWarps);
+    which_ = kWarps - 1 - Warp();
+    words_ = {which_ == kTopP ? __float_as_uint(1.0f) : 0, 0};
+    if (which_ >= kNumbers) return;
+    if (const Rows<const uint32_t> source = args.numbers[which_]) {
       const uint32_t* first = source[row];
-      words = {first[0], first[which >= kKey]};
+      words_ = {first[0], first[which_ >= kKey]};
     }
-    if (Lane() == 0) numbers[which] = words;
   }
-  __syncthreads();
+
+  JD_INLINE void Land(Numbers& numbers) const {
+    if (which_ < kNumbers && Lane() == 0) numbers[which_] = words_;
+    __syncthreads();
+  }
+
+ private:
+  int which_;
+  uint2 words_;
+};
+
+JD_INLINE void LoadNumbers(Numbers& numbers, const FilterArgs& args, uint32_t row) {
+  NumbersInFlight(args, row).Land(numbers);
 }
 
 struct Settings {

@@ -104,9 +104,10 @@ class Stream {
       reader_.Edit(tile, seen_word, x), largest = Largest(x);
     }
     observe(Stage::kAdjusted, tile, x, largest);
-    const bool bans = last_read == Stage::kMasked;
-    if (reader_.has_mask() && bans) reader_.Ban(mask_word, x), largest = Largest(x);
-    if (reader_.has_mask() && !bans) largest = reader_.LargestAllowed(mask_word, x);
+    if (reader_.Bans(mask_word)) {
+      if (last_read == Stage::kMasked) reader_.Ban(mask_word, x), largest = Largest(x);
+      if (last_read != Stage::kMasked) largest = reader_.LargestAllowed(mask_word, x);
+    }
     observe(Stage::kMasked, tile, x, largest);
   }
 

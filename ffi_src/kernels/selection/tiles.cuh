@@ -81,6 +81,8 @@ struct Packed {
            ((tile + 1) * kTile <= width || width % kRun == 0);
   }
 
+  // `kInside` promises a tile that ends inside the row.
+  template <bool kInside = false>
   JD_INLINE void LoadVectors(const T* row, uint32_t width, uint32_t first, uint32_t blank) {
     const int32_t left = width - first;
     const auto* vectors = reinterpret_cast<const uint4*>(row + first);
@@ -89,7 +91,8 @@ struct Packed {
 #pragma unroll
       for (int w = 0; w < kWords; w += 4) {
         uint4 v = {blank, blank, blank, blank};
-        if (run * kLanes * kRun < left) v = __ldg(vectors + (run * kLanes * kWords + w) / 4);
+        if (kInside || run * kLanes * kRun < left)
+          v = __ldg(vectors + (run * kLanes * kWords + w) / 4);
         words[run][w] = v.x, words[run][w + 1] = v.y;
         words[run][w + 2] = v.z, words[run][w + 3] = v.w;
       }

@@ -38,9 +38,13 @@ class Total {
       : box_(&team.totals[number]), table_(table), rate_(rate) {}
 
   // A warp's: takes each lane's sums over a unit. The team must have joined.
-  JD_INLINE void Record(int slot, Sums own) const {
+  JD_INLINE void Record(int slot, Sums own) const { Send(slot, OfUnit(own)); }
+
+  // The two steps of Record. Several totals' first steps overlap if they stand side by side.
+  JD_INLINE Sums OfUnit(Sums own) const { return MergeAcrossWarp<Sums, 1>({own}, rate_); }
+  JD_INLINE void Send(int slot, Sums merged) const {
     Words<Sums> unit;
-    Words<Sums>::Store(MergeAcrossWarp<Sums, 1>({own}, rate_), unit.words);
+    Words<Sums>::Store(merged, unit.words);
     if (Lane() >= team::Size()) return;
     Word* entry = table_.units[Units::Index(slot)];
     for (int i = 0; i < unit.kCount; ++i) {
