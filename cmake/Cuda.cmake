@@ -20,3 +20,7 @@ enable_language(CUDA)
 if(NOT chosen AND CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12.8)
   list(APPEND CMAKE_CUDA_ARCHITECTURES 100-real 120-real)
 endif()
+# Every driver that runs CUDA 13 can unpack this. Some that run CUDA 12 cannot.
+if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 13)
+  string(APPEND CMAKE_CUDA_FLAGS " --compress-mode=size")
+endif()
