@@ -26,17 +26,20 @@ step_test() {
 
 step_sanitize() {
   local jobs=() failed=0
+  # The tools would watch only a shim, since they are told to follow no child process.
+  pytest[0]=$("$python" -c 'import sys; print(sys.executable)')
   # XLA's tuning of matmuls reads uninitialised memory, and the tools lose track of what the CUDA
-  # graphs of its loops write. They crash or hang on its usual matmul kernels.
+  # graphs of its loops write. They crash or hang when it starts many copies of ptxas at once.
   local plain="--xla_gpu_autotune_level=0 --xla_gpu_enable_command_buffer="
   plain+=" --xla_gpu_enable_cublaslt=false --xla_gpu_enable_triton_gemm=false"
+  plain+=" --xla_gpu_force_compilation_parallelism=1"
   for tool in ${SANITIZERS:-memcheck racecheck synccheck initcheck}; do
     # initcheck must see XLA's kernels too, or it takes what they write for uninitialised.
     local only=(--kernel-name kns=jaxdecode)
     [[ $tool != initcheck ]] || only=()
     # XLA's memory pool would hide an access beyond a buffer.
     XLA_PYTHON_CLIENT_ALLOCATOR=platform XLA_FLAGS="${XLA_FLAGS:-} $plain" \
-      compute-sanitizer --tool "$tool" --error-exitcode 1 \
+      compute-sanitizer --tool "$tool" --error-exitcode 1 --target-processes application-only \
       "${only[@]}" --report-api-errors no --prefix "== $tool:" \
       "${pytest[@]}" -q tests/ops/test_every_kernel.py &
     jobs+=($!)
