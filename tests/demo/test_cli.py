@@ -193,7 +193,7 @@ def test_a_mistake_gets_one_line(demo, capsys, flags, message):
 @pytest.mark.parametrize("bug", [TypeError, ValueError, RuntimeError])
 @pytest.mark.parametrize("method", ["prefill", "_step"])
 def test_a_bug_in_the_model_keeps_its_traceback(demo, monkeypatch, method, bug):
-    def broken(*arguments):
+    def broken(*arguments, **options):
         raise bug("inside the model")
 
     monkeypatch.setattr(Model, method, broken)
