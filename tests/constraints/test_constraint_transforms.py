@@ -73,6 +73,7 @@ def assert_same(got, expected):
     jax.tree.map(lambda a, b: np.testing.assert_array_equal(a, b, strict=True), got, expected)
 
 
+@pytest.mark.slow
 def test_x64(constraint, expected):
     with jax.enable_x64():
         wide = PROMPT.astype(np.int64), PATHS.astype(np.int64)
@@ -88,6 +89,7 @@ def test_vmap(constraint, expected):
     assert_same(jax.tree.map(lambda x: x.reshape(4, *x.shape[2:]), got), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["auto", "explicit", "shard_map"])
 def test_rows_sharded(constraint, expected, kind):
     axis_type = AxisType.Explicit if kind == "explicit" else AxisType.Auto

@@ -60,6 +60,7 @@ def test_a_recursive_schema():
         assert accepts(constraint, list(map(spell, texts))) == [True, True, False, False]
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 @pytest.mark.parametrize("name", [PYTHIA, T5])
 def test_masks_equal_those_of_regex(name):

@@ -122,6 +122,7 @@ def test_a_choice_does_not_stop_half_a_match(text_constraint):
     assert done[:, 2].tolist() == [False, True]
 
 
+@pytest.mark.slow
 def test_only_eos_and_eos_banned_is_invalid(text_constraint, implementation):
     model = TableModel(vocab_size=5)
     options = {

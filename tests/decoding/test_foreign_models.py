@@ -113,6 +113,7 @@ def test_flax_linen_attention(axes, implementation):
     check(implementation, feed, lambda entries: variables(len(entries))["cache"], state_axes=axes)
 
 
+@pytest.mark.slow
 def test_equinox_recurrent_model(implementation):
     eqx = pytest.importorskip("equinox")
 

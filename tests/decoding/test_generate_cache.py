@@ -13,6 +13,7 @@ MODEL = TableModel()
 T, K = 12, 5
 
 
+@pytest.mark.slow
 def test_only_generated_slots_move_and_each_entry_has_its_own_start(implementation):
     prompts, starts = [[1, 2, 3], [5], [11, 0]], np.array([3, 1, 2])
     slots, own_start = np.arange(3 + T + 2), starts.repeat(K)[:, None]

@@ -77,6 +77,7 @@ def test_vmap_over_inputs_and_options(strategy):
         assert_same(jax.tree.map(lambda x, i=i: x[i], out), with_penalty(penalties[i], inputs[i]))
 
 
+@pytest.mark.slow
 def test_shard_map_with_a_collective_in_the_model(strategy):
     def collective_step(state, tokens, step):
         state, logits = step_fn(state, tokens, step)
@@ -102,6 +103,7 @@ def test_data_parallel(strategy, axis_type):
     assert_same(out, run(strategy, *INPUTS))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
 def test_one_key_and_streaming_on_a_mesh_outside_jit(axis_type, implementation):
     sampler = jd.Sampler(max_new_tokens=T, temperature=[1, 2, 3, 4], implementation=implementation)

@@ -218,6 +218,7 @@ def test_constraint_masks_ends_and_freezes_rows(implementation):
     assert state.constraint["left"].tolist() == [0, 0, 0, -7]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keys", [None, B])
 def test_an_inactive_entry_resumes_as_if_never_paused(keys, implementation):
     sampler = jd.Sampler(

@@ -137,6 +137,7 @@ def test_streaming_waits_for_whole_characters(folder, capsys):
     assert pieces == ["a", "", "", "€", "b"]
 
 
+@pytest.mark.slow
 def test_regex_with_beams(demo):
     pattern = r"(oui|non), é[0-9]{3}"
     assert re.fullmatch(pattern + "\n", demo("--regex", pattern, "--beams", 2).out)

@@ -25,6 +25,7 @@ def public_names():
         yield f"jaxdecode.integrations.{module}.{name}"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", list(public_names()))
 def test_the_examples_run(path):
     module, name = path.rsplit(".", 1)

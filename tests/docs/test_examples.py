@@ -14,10 +14,11 @@ def pages_with_code():
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]:
         if "```python" in page.read_text(encoding="utf-8"):
             loads = LOADS_FROM_HUB.search("".join(blocks(page)))
-            marks = [pytest.mark.hub, pytest.mark.slow] if loads else []
+            marks = [pytest.mark.hub] if loads else []
             yield pytest.param(page, marks=marks, id=page.name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", list(pages_with_code()))
 def test_the_code_runs(page, tmp_path, monkeypatch):
     code = blocks(page)

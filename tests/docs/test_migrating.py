@@ -106,6 +106,7 @@ def test_length_penalties():
     assert_allclose(out.scores[:, 0], 3 * np.log(0.4) / np.array([3, 8 / 6]) ** 2, rtol=1e-5)
 
 
+@pytest.mark.slow
 @row("num_return_sequences")
 def test_several_sequences():
     assert generate(jd.Sampler(max_new_tokens=1, num_samples=3), 2).tokens.shape == (2, 3, 1)
@@ -120,6 +121,7 @@ def test_repetition_sees_a_given_prompt():
     assert greedy(repetition_penalty=9, prompt=[[-1, 0]]).tokens.tolist() == [[1, 2, 3, 0]]
 
 
+@pytest.mark.slow
 @row("no_repeat_ngram_size")
 def test_no_repeat_ngram():
     constraint = constraints.NoRepeatNgram(2)

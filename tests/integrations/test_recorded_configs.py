@@ -47,6 +47,7 @@ def on_table(case, implementation):
     return jax.device_get(out)
 
 
+@pytest.mark.slow
 @each(case for case in RECORD["table"] if "sampling" not in case["name"])
 def test_greedy_and_beam_tokens(case, implementation):
     out = on_table(case, implementation)
@@ -56,6 +57,7 @@ def test_greedy_and_beam_tokens(case, implementation):
             np.testing.assert_allclose(out.scores[entry], recorded["scores"], atol=2e-4, rtol=0)
 
 
+@pytest.mark.slow
 @each(case for case in RECORD["table"] if "sampling" in case["name"])
 def test_whole_sequences_are_as_probable(case, implementation):
     out = on_table(case, implementation)
@@ -90,11 +92,13 @@ def played_back(case, **options):
     return jax.device_get(strategy.finalize(state))
 
 
+@pytest.mark.slow
 @each(case for case in RECORD["real"] if "tokens" in case)
 def test_real_models_give_the_same_tokens(case, implementation):
     assert sequences(played_back(case, implementation=implementation), 0) == [case["tokens"]]
 
 
+@pytest.mark.slow
 @each(case for case in RECORD["real"] if "kept" in case)
 def test_real_models_sample_from_the_same_distribution(case, implementation):
     out = played_back(case, num_samples=8, kept_tokens=64, implementation=implementation)

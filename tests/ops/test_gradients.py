@@ -5,6 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from jax.sharding import AxisType
 from support.meshes import make_mesh, place
 from support.operations import OPERATIONS, assert_agree, each_operation, reference, stack
@@ -50,6 +51,7 @@ def assert_close(actual, expected):
     )
 
 
+@pytest.mark.slow
 @each_differentiable
 def test_reverse_mode_under_vmap_and_forward_mode(name, implementation):
     operation = OPERATIONS[name]

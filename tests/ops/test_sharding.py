@@ -71,6 +71,7 @@ def test_a_scan_inside_shard_map_carries_the_result(name, implementation):
     assert_agree(run(place(inputs, mesh, operation.specs())), reference(name)(inputs))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ON_LOGITS)
 @each_axis_type
 def test_logits_sharded_along_the_vocabulary(name, axis_type):
@@ -106,6 +107,7 @@ def test_a_cache_keeps_its_explicit_sharding_as_a_carry(spec):
     assert_same(out, np.roll(cache, -2, 0))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "strategy",
     [

@@ -73,6 +73,7 @@ def greedy(implementation):
     return texts
 
 
+@pytest.mark.slow
 def test_the_text_is_steered_to_end_in_time(greedy):
     parts = [schema(NUMBERS, max_tokens=n) for n in (6, 5, 4, 3)]
     assert greedy(parts, ",1]") == ["[1,1]", "[11]", "[1]", "[]"]
@@ -152,6 +153,7 @@ def test_new_schemas_have_the_same_shapes():
     assert others == [first] * 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("start", [lambda: [None] * ROWS, lambda: [schema(INT)] * ROWS])
 def test_entries_are_replaced(greedy, start):
     old = Each(start())

@@ -57,6 +57,7 @@ def test_a_mask_holds_the_tokens_that_advance_takes(implementation):
     np.testing.assert_array_equal(unpack(masks[first], WORDY_WIDTH), alive)
 
 
+@pytest.mark.slow
 def test_the_walks_end_in_time_and_are_valid():
     jsonschema = pytest.importorskip("jsonschema")
     tokens = visited()[2]

@@ -57,6 +57,7 @@ def test_accepts_what_fullmatch_does(pattern):
     assert set(itertools.compress(TEXTS, got)) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 @pytest.mark.parametrize(("name", "eos"), [(PYTHIA, {0}), (SMOL, {0, 2}), (T5, {1})])
 def test_masks_follow_the_tokenizers_decoder(name, eos):
@@ -124,6 +125,7 @@ def test_padding_and_forbidden_tokens_leave_nothing_allowed():
     assert not done.any()
 
 
+@pytest.mark.slow
 def test_eos_is_given_or_inferred():
     tokenizer = build_tokenizer(["a", "b"], eos="<stop>")
     with pytest.raises(ValueError, match="eos_id must be given"):

@@ -50,6 +50,7 @@ def test_the_kernels_read_a_dict_as_they_read_its_array(implementation, vocab, d
     jax.tree.map(np.testing.assert_array_equal, found, expected)
 
 
+@pytest.mark.slow
 def test_a_dict_for_each_beam_and_its_gradient(implementation):
     def scores(bias):
         beams = MODEL.table[:2], np.zeros(2)

@@ -82,6 +82,7 @@ def expected(way):
     return jax.jit(WAYS[way](plain))(HIDDEN, HEAD)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("name", ["score", "score_hidden"])
 def test_agrees_with_plain_jax(implementation, name, way):
