@@ -18,6 +18,7 @@ RELEASED = json.loads(Path(__file__).with_name("released.json").read_text())
 CORRECTED = {("jaxdecode.generate", "cache_start"): "None"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", RELEASED["results"])
 def test_a_released_program_gives_the_same_result(name, implementation):
     if "Grammar" in name:

@@ -21,6 +21,7 @@ BUILD = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CONSTRAINED, ids=lambda case: "+".join(case["options"]))
 def test_beams_equal_transformers(case, implementation):
     assert case["tokens"] != FREE["tokens"]

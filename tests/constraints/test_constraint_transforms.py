@@ -83,6 +83,7 @@ def test_x64(constraint, expected):
         assert {leaf.dtype for leaf in jax.tree.leaves((state, after))} == {np.dtype(np.int32)}
 
 
+@pytest.mark.slow
 def test_vmap(constraint, expected):
     mapped = jax.jit(jax.vmap(walk, (None, 0, 0)))
     got = mapped(constraint, PROMPT.reshape(2, 2, -1), PATHS.reshape(2, 2, -1))

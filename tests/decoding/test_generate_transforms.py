@@ -91,6 +91,7 @@ def test_shard_map_with_a_collective_in_the_model(strategy):
     assert_same(sharded(*INPUTS), run(strategy, *INPUTS))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
 def test_data_parallel(strategy, axis_type):
     mesh = make_mesh(axis_type)

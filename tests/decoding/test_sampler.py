@@ -79,6 +79,7 @@ def test_matches_the_reference(options, implementation):
             assert_matches(out, entry, expected(key, entry, **options), pad_id=5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("keys", "samples"), [(None, 3), (B, 3), (B, None)])
 def test_every_number_can_differ_by_entry(keys, samples, implementation):
     options = {

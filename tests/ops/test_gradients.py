@@ -72,6 +72,7 @@ def test_reverse_mode_under_vmap_and_forward_mode(name, implementation):
     np.testing.assert_allclose(slope, np.square(direction, dtype=np.float64).sum(), rtol=1e-5)
 
 
+@pytest.mark.slow
 @each_differentiable
 def test_on_an_explicit_mesh(name, implementation):
     operation, mesh = OPERATIONS[name], make_mesh(AxisType.Explicit, implementation)

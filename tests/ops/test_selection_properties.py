@@ -21,6 +21,7 @@ def per_row(draw, name, elements, dtype=np.float32, rows=ROWS):
     return jax.device_put(draw(arrays(elements, (rows,), dtype), label=name))
 
 
+@pytest.mark.slow
 @examples
 @given(
     case=st.sampled_from(

@@ -79,6 +79,7 @@ def test_the_text_is_steered_to_end_in_time(greedy):
     assert greedy(parts, ",1]") == ["[1,1]", "[11]", "[1]", "[]"]
 
 
+@pytest.mark.slow
 def test_a_budget_that_is_too_small_takes_the_shortest_way(greedy):
     assert greedy([schema(record(a=NUMBERS), max_tokens=2)], ",1")[0] == '{"a":[]}'
 

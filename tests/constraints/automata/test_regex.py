@@ -74,6 +74,7 @@ def test_masks_follow_the_tokenizers_decoder(name, eos):
         assert ids(allowed[0, t]) == expected | (eos if t else set())
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 @pytest.mark.parametrize("name", [PYTHIA, SMOL])
 def test_characters_span_tokens(name):

@@ -35,6 +35,7 @@ def test_mixed_settings(implementation, vocab, dtype):
         check_sample(logits, implementation, **mixed_settings(len(logits), vocab, seed))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [{}, {"top_k": 50}, {"top_p": 0.95}, {"min_p": 0.05}, {"top_k": 3000, "top_p": 0.9}],
