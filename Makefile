@@ -2,6 +2,8 @@
 VENV ?= .venv
 PROMPT ?= Why is the sky blue?
 export PROMPT
+# $(VENV) is installed without bytecode, so Python must be free to keep what it compiles.
+unexport PYTHONDONTWRITEBYTECODE
 
 BIN = $(VENV)/bin
 SETUP = @scripts/setup.sh $(VENV) $(@:quick=test)
