@@ -18,8 +18,7 @@ class Callback(Kernel):
     """A `Kernel` whose twin is a pure function of NumPy arrays, which it must not keep.
 
     `pure_callback` turns each operand into a JAX array before the call. That takes longer than the
-    rest of the round trip, so a program on one device does without it. Errors call it
-    `owner`.
+    rest of the round trip, so a program on one device does without it. Errors call it `owner`.
     """
 
     def __init__(
