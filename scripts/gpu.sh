@@ -21,7 +21,11 @@ step_build() {
 }
 
 step_test() {
-  "${pytest[@]}" -n auto --maxprocesses 12
+  local huge=tests/ops/test_huge.py many=0 one=0
+  # Status 5 means that PYTEST_ADDOPTS chose no test of a part. Choosing none of either is an error.
+  "${pytest[@]}" -n auto --maxprocesses 12 --dist worksteal --ignore $huge || many=$?
+  "${pytest[@]}" $huge || one=$?
+  [[ $many$one =~ ^(00|05|50)$ ]]
 }
 
 step_sanitize() {

@@ -1,9 +1,14 @@
-"""More than 65535 rows, and more than 2^31 elements. Inputs are built and checked on the device."""
+"""More than 65535 rows, and more than 2^31 elements. Inputs are built and checked on the device.
+
+These take tens of GB, which XLA's pool keeps, so scripts/gpu.sh runs them in one process.
+"""
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax import lax
+from support.selection import KEY
 
 import jaxdecode as jd
 from jaxdecode import runtime
@@ -129,3 +134,35 @@ def test_huge_reorder(rows, width):
         )
 
     check(run, lambda r, c: value(jnp.where(c < 3, r, r ^ 1), c))
+
+
+def test_huge_softmax():
+    logits = jnp.zeros((8193, 262144), jnp.bfloat16)
+    got = jd.softmax(logits, **CUDA)
+    assert got.min() == got.max() == 2.0**-18
+
+
+def test_huge_sample():
+    logits = jax.jit(lambda: jnp.zeros((8193, 262144), jnp.bfloat16).at[-1, 7].set(50))()
+    assert jd.sample(KEY, logits, top_k=5, **CUDA).token[-1] == 7
+
+
+def test_huge_counters_pass_two_to_the_32():
+    logits = jax.jit(lambda: jnp.zeros((16400, 262147), jnp.bfloat16))()
+    expected = jax.jit(lambda k: jax.random.bits(k, logits.shape, jnp.uint32)[-32:, :64] >> 9)(KEY)
+    got = jd.sample(KEY, logits, vocab_size=64, **CUDA).token[-32:]
+    np.testing.assert_array_equal(got, expected.argmax(-1))
+
+
+def test_huge_score_needs_no_scratch_of_its_size():
+    logits, tokens = jnp.zeros((8193, 262144), jnp.bfloat16), np.arange(8193)
+
+    def loss(logits):
+        got = jd.score(logits, tokens, entropy=True, **CUDA)
+        return (got.logprob + got.entropy).sum(), got.logprob
+
+    compiled = jax.jit(jax.grad(loss, has_aux=True)).lower(logits).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 2**22
+    gradient, logprob = compiled(logits)
+    np.testing.assert_allclose(logprob, -18 * np.log(2), rtol=1e-6)
+    np.testing.assert_array_equal(gradient[-1], np.where(np.arange(2**18) == 8192, 1, -(2.0**-18)))

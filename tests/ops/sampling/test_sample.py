@@ -240,20 +240,6 @@ def test_huge_row_count_by_nested_vmap(implementation):
 
 
 @pytest.mark.gpu
-def test_huge_offsets_pass_two_to_the_31():
-    logits = jax.jit(lambda: jnp.zeros((8193, 262144), jnp.bfloat16).at[-1, 7].set(50))()
-    assert jd.sample(KEY, logits, top_k=5, implementation="cuda").token[-1] == 7
-
-
-@pytest.mark.gpu
-def test_huge_counters_pass_two_to_the_32():
-    logits = jax.jit(lambda: jnp.zeros((16400, 262147), jnp.bfloat16))()
-    expected = jax.jit(lambda k: jax.random.bits(k, logits.shape, jnp.uint32)[-32:, :64] >> 9)(KEY)
-    got = jd.sample(KEY, logits, vocab_size=64, implementation="cuda").token[-32:]
-    np.testing.assert_array_equal(got, expected.argmax(-1))
-
-
-@pytest.mark.gpu
 def test_huge_vocabulary():
     logits = np.random.default_rng(0).standard_normal((3, 2**21 + 3), np.float32) * 3
     check_sample(logits, "cuda", top_k=[50, 0, 100000], top_p=0.9)

@@ -50,13 +50,6 @@ def test_huge_row_count(implementation):
     np.testing.assert_allclose(got, oracle.log_softmax(np.float64(logits)), atol=1e-5)
 
 
-@pytest.mark.gpu
-def test_huge_output_passes_two_to_the_31():
-    logits = jnp.zeros((8193, 262144), jnp.bfloat16)
-    got = jd.softmax(logits, implementation="cuda")
-    assert got.min() == got.max() == 2.0**-18
-
-
 def test_logits_further_apart_than_the_largest_float(implementation):
     logits = np.float32([3e38, -3e38, -np.inf])
     got = jd.softmax(logits, temperature=4, log=True, implementation=implementation)

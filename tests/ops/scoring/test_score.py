@@ -202,21 +202,6 @@ def test_the_kernels_agree_bit_for_bit_at_any_batch_size(dtype, given):
             assert_as_scored(np.asarray(logprob)[valid], np.asarray(score.logprob)[valid], "cuda")
 
 
-@pytest.mark.gpu
-def test_huge_logits_pass_two_to_the_31_with_no_scratch_of_their_size():
-    logits, tokens = jnp.zeros((8193, 262144), jnp.bfloat16), np.arange(8193)
-
-    def loss(logits):
-        got = jd.score(logits, tokens, entropy=True, implementation="cuda")
-        return (got.logprob + got.entropy).sum(), got.logprob
-
-    compiled = jax.jit(jax.grad(loss, has_aux=True)).lower(logits).compile()
-    assert compiled.memory_analysis().temp_size_in_bytes < 2**22
-    gradient, logprob = compiled(logits)
-    np.testing.assert_allclose(logprob, -18 * np.log(2), rtol=1e-6)
-    np.testing.assert_array_equal(gradient[-1], np.where(np.arange(2**18) == 8192, 1, -(2.0**-18)))
-
-
 @pytest.mark.parametrize(
     ("error", "name", "value"),
     [
