@@ -40,6 +40,11 @@ def _matmul(plan: Plan, spec: str, a: Array, b: Array, dtype: np.dtype | type) -
     return jnp.einsum(spec, a, b, precision=plan.precision, preferred_element_type=dtype)
 
 
+def _rounded(logits: Array) -> Array:
+    """Keeps XLA from skipping the rounding to 16 bits, in one pass and not in another."""
+    return lax.optimization_barrier(logits)
+
+
 def _capped(logits: Array, soft_cap: Array | None) -> Array:
     if soft_cap is None:
         return logits
@@ -48,14 +53,12 @@ def _capped(logits: Array, soft_cap: Array | None) -> Array:
     cap, usable = jnp.where(applies, soft_cap, 1), applies & ~jnp.isnan(x)
     # A NaN or an infinity inside the tanh would make the gradients NaN.
     capped = cap * jnp.tanh(jnp.where(usable, x, 0).clip(-_LARGE, _LARGE) * (1 / cap))
-    return jnp.where(usable, capped, jnp.where(soft_cap > 0, x, jnp.nan)).astype(logits.dtype)
+    capped = jnp.where(usable, capped, jnp.where(soft_cap > 0, x, jnp.nan))
+    return _rounded(capped.astype(logits.dtype))
 
 
 def _logits(plan: Plan, hidden: Array, head: Array) -> Array:
-    # The barrier keeps XLA from skipping the rounding in one pass and not in another.
-    return lax.optimization_barrier(
-        _matmul(plan, "nd,vd->nv", hidden, head, jnp.result_type(hidden, head))
-    )
+    return _rounded(_matmul(plan, "nd,vd->nv", hidden, head, jnp.result_type(hidden, head)))
 
 
 def _live(results: Sequence[Array], x: Array) -> Array:
