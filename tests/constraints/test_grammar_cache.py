@@ -185,6 +185,7 @@ def test_many_loops_at_once_do_not_evict_each_other(work):
 
 @pytest.mark.slow
 def test_cursors_fork_with_beams_and_are_freed(implementation, work):
+    jax.clear_caches()  # an earlier program would fill the cache of its own, equal, `Matchers`
     pattern = "(ab|ba|c[ab]c){4,9}"
     model, tokenizer = TableModel(FALLBACK_SIZE), fallback_tokenizer()
     grammar = Grammar(f"start: /{pattern}/", tokenizer)
