@@ -41,13 +41,18 @@ def test_the_kernels_read_a_dict_as_they_read_its_array(implementation, vocab, d
 
     def run(bias, by_entry):
         beams = logits[:, None].repeat(2, 1), np.float32([0, -1])
-        return (
-            jd.sample(KEY, logits, bias=bias, **options, implementation=implementation),
-            jd.beam_candidates(*beams, 9, bias=by_entry, implementation=implementation),
-        )
+        drawn = jd.sample(KEY, logits, bias=bias, **options, implementation=implementation)
+        best = jd.beam_candidates(*beams, 9, bias=by_entry, implementation=implementation)
+        kept = jd.filter_logits(logits, bias=bias, **options, implementation=implementation)
+        sums = drawn.logprob, drawn.raw_logprob, best.score
+        return (drawn.token, drawn.valid, best.parent, best.token, kept), sums
 
     found, expected = run(dicts, [[d] for d in dicts]), run(array, array[:, None])
-    jax.tree.map(np.testing.assert_array_equal, found, expected)
+    jax.tree.map(np.testing.assert_array_equal, found[0], expected[0])
+    # The twins are two programs, whose sums XLA may order differently. The kernels' order is fixed.
+    rounding = 0 if implementation == "cuda" else 1e-6
+    for ours, theirs in zip(found[1], expected[1], strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=rounding, atol=rounding)
 
 
 @pytest.mark.slow
