@@ -13,6 +13,7 @@ from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
 from jaxdecode._core import placement
+from jaxdecode._core.rounding import as_stored
 from jaxdecode._ffi import extension, lowering
 from jaxdecode._ffi.derivative import Derivative
 from jaxdecode._ffi.signature import Signature, with_row_axis
@@ -140,6 +141,10 @@ class Kernel:
         return results, [0] * len(results)
 
     def _run_twin(self, *arrays: Array, signature: Signature, **more: object) -> Sequence[Array]:
+        arrays = tuple(
+            as_stored(x) if name == "logits" else x
+            for name, x in zip(signature.names, arrays, strict=True)
+        )
         return self._twin(**signature.keywords(signature.broadcast_first(arrays)), **more)
 
     def _run_smooth(

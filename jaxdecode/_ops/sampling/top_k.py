@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 
 from jaxdecode._core.checks import as_logits, static_int
+from jaxdecode._core.rounding import as_stored
 from jaxdecode._core.types import (
     Logits,
 )
@@ -22,7 +23,7 @@ def _gather(results: Sequence[Array], x: Array, k: int) -> tuple[Array, Array]:
 _kernel = Kernel(
     "top_k",
     results=lambda x, k: (ShapeDtypeStruct((k,), x.dtype), ShapeDtypeStruct((k,), jnp.int32)),
-    twin=lambda x, k: _gather(ranking.best(x.astype(jnp.float32), k), x, k),
+    twin=lambda x, k: _gather(ranking.best(as_stored(x).astype(jnp.float32), k), x, k),
     smooth=_gather,
 )
 
