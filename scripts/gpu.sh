@@ -6,6 +6,7 @@
 # PYTEST_ADDOPTS, SANITIZERS and BENCH_ARGS adjust the steps. CUDAARCHS=80 builds the launch shape
 # for cards without clusters, which a newer card can run too.
 #
+# `test` starts pytest twice, and both get PYTEST_ADDOPTS, so choose tests there with -k or -m.
 # The tests fail if JAX finds no GPU. Those that lack a package or a cached model are listed as
 # skipped, unless PYTEST_ADDOPTS has `--require=packages` or `--require=hub`.
 set -euo pipefail
@@ -24,7 +25,7 @@ step_test() {
   local huge=tests/ops/test_huge.py many=0 one=0
   # Status 5 means that PYTEST_ADDOPTS chose no test of a part. Choosing none of either is an error.
   "${pytest[@]}" -n auto --maxprocesses 12 --dist worksteal --ignore $huge || many=$?
-  "${pytest[@]}" $huge || one=$?
+  "${pytest[@]}" -n 0 $huge || one=$?
   [[ $many$one =~ ^(00|05|50)$ ]]
 }
 
