@@ -12,6 +12,7 @@ from jaxdecode._core.checks import as_int32, as_logits, require, static_int
 from jaxdecode._core.options import Ids, Option, options_of
 from jaxdecode._core.placement import placed_like_rows
 from jaxdecode._core.pytree import static
+from jaxdecode._core.rounding import as_stored
 from jaxdecode._core.types import (
     AnyArray,
     Bias,
@@ -160,7 +161,8 @@ class Options:
     def _process(self, logits: Array, state: StrategyState) -> Array:
         if self.processor is None:
             return logits
-        return checked_logits("processor's result", self.processor(logits, state), logits.shape)
+        processed = self.processor(as_stored(logits), state)
+        return checked_logits("processor's result", processed, logits.shape)
 
     def _bitmask(self, constraint_state: PyTree, rows: int) -> Array | None:
         if self.constraint is None:

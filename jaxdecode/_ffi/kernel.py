@@ -27,6 +27,13 @@ def check_implementation(implementation: object) -> None:
         raise ValueError(f'implementation must be None, "cuda" or "xla", got {implementation!r}')
 
 
+def _for_jax(signature: Signature, arrays: Sequence[Array]) -> dict[str, Any]:
+    """The keywords of an operation's pure-JAX forms, which must see the kernel's logits."""
+    named = zip(signature.names, arrays, strict=True)
+    stored = [as_stored(x) if name == "logits" else x for name, x in named]
+    return signature.keywords(signature.broadcast_first(stored))
+
+
 class Kernel:
     """An operation on independent rows, which works under every JAX transform.
 
@@ -141,19 +148,14 @@ class Kernel:
         return results, [0] * len(results)
 
     def _run_twin(self, *arrays: Array, signature: Signature, **more: object) -> Sequence[Array]:
-        arrays = tuple(
-            as_stored(x) if name == "logits" else x
-            for name, x in zip(signature.names, arrays, strict=True)
-        )
-        return self._twin(**signature.keywords(signature.broadcast_first(arrays)), **more)
+        return self._twin(**_for_jax(signature, arrays), **more)
 
     def _run_smooth(
         self, signature: Signature, results: Sequence[Array], arrays: Sequence[Array]
     ) -> Sequence[Array]:
         if self._smooth is None:
             return tuple(self._run_twin(*arrays, signature=signature))
-        keywords = signature.keywords(signature.broadcast_first(arrays))
-        return tuple(self._smooth(lax.stop_gradient(results), **keywords))
+        return tuple(self._smooth(lax.stop_gradient(results), **_for_jax(signature, arrays)))
 
     def _jvp(
         self, signature: Signature, primals: Sequence[Array], tangents: Sequence[Any]

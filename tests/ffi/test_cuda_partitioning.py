@@ -25,6 +25,12 @@ def test_sharded_rows_need_no_collective(scenario, axis_type):
     assert {len(x["kernels"]) for x in programs.values()} == {1}
 
 
+def test_nothing_reads_logits_from_before_their_rounding_to_16_bits():
+    readers = compiled(script="rounded_logits")
+    assert readers
+    assert readers == {name: ["bf16"] for name in readers}
+
+
 def test_a_vocabulary_that_is_not_known_to_be_split_is_gathered():
     program = compiled("vocabulary", "auto")["sample"]
     assert program["kernels"] == ["sample"]

@@ -8,6 +8,7 @@ from jax import Array, ShapeDtypeStruct
 
 from jaxdecode._core.checks import align, as_float32, as_int32, as_logits
 from jaxdecode._core.options import Option
+from jaxdecode._core.rounding import as_stored
 from jaxdecode._core.types import (
     AnyArray,
     Logits,
@@ -106,7 +107,7 @@ def apply_penalties(
         for penalty, value in zip(PENALTIES, (repetition, presence, frequency), strict=True)
     }
     if all(value is None for value in values.values()):
-        return jnp.asarray(x, jnp.float32)
+        return as_stored(jnp.asarray(x)).astype(jnp.float32)
     history = {"generated": generated, "prompt": None if repetition is None else prompt}
     kernel = _IN_PLACE if x.dtype == jnp.float32 else _WIDENING
     return kernel({"logits": x, **history, **values}, len(rows), implementation)[0]

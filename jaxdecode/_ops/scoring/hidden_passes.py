@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import AbstractMesh
 
+from jaxdecode._core.rounding import as_stored
 from jaxdecode._core.types import PyTree
 from jaxdecode._ffi import Implementation
 from jaxdecode._ops.scoring import passes, twin
@@ -40,11 +41,6 @@ def _matmul(plan: Plan, spec: str, a: Array, b: Array, dtype: np.dtype | type) -
     return jnp.einsum(spec, a, b, precision=plan.precision, preferred_element_type=dtype)
 
 
-def _rounded(logits: Array) -> Array:
-    """Keeps XLA from skipping the rounding to 16 bits, in one pass and not in another."""
-    return lax.optimization_barrier(logits)
-
-
 def _capped(logits: Array, soft_cap: Array | None) -> Array:
     if soft_cap is None:
         return logits
@@ -54,11 +50,14 @@ def _capped(logits: Array, soft_cap: Array | None) -> Array:
     # A NaN or an infinity inside the tanh would make the gradients NaN.
     capped = cap * jnp.tanh(jnp.where(usable, x, 0).clip(-_LARGE, _LARGE) * (1 / cap))
     capped = jnp.where(usable, capped, jnp.where(soft_cap > 0, x, jnp.nan))
-    return _rounded(capped.astype(logits.dtype))
+    return as_stored(capped.astype(logits.dtype))
 
 
 def _logits(plan: Plan, hidden: Array, head: Array) -> Array:
-    return _rounded(_matmul(plan, "nd,vd->nv", hidden, head, jnp.result_type(hidden, head)))
+    # The barrier keeps XLA from skipping the rounding in one pass and not in another.
+    return lax.optimization_barrier(
+        _matmul(plan, "nd,vd->nv", hidden, head, jnp.result_type(hidden, head))
+    )
 
 
 def _live(results: Sequence[Array], x: Array) -> Array:

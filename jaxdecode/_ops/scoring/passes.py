@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxdecode._core.rounding import as_stored
 from jaxdecode._ffi import Implementation, Kernel
 from jaxdecode._ops.scoring import twin
 from jaxdecode._ops.scoring.arguments import score_shapes
@@ -47,6 +48,7 @@ def backward(
             implementation,
             overwrite=int(overwrite),
         )
+    operands["logits"] = as_stored(operands["logits"])
     rest = {
         name: operands[name].astype(jnp.float32) for name in sorted(wanted) if name not in found
     }
