@@ -10,6 +10,8 @@ import re
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
 
 import jaxdecode as jd
 from support.absent_gpus import four_gpus
@@ -55,11 +57,12 @@ def program(name, implementation):
 
 
 def readers(name, implementation):
-    sharding = jax.sharding.SingleDeviceSharding(four_gpus()[0])
+    sharding = NamedSharding(Mesh(four_gpus()[:1], "rows"), P())
     wide = jax.ShapeDtypeStruct((ROWS, V), np.float32, sharding=sharding)
     text = jax.jit(program(name, implementation)).lower(wide).compile().as_text()
     entry = text[text.index("\nENTRY") :].split("\n", 2)[2]
-    (parameter,) = re.findall(r"(%\S+) = \S+ parameter\(0\)", entry)
+    # Found by its shape, since JAX 0.12 passes the key as a parameter too.
+    (parameter,) = re.findall(rf"(%\S+) = f32\[{ROWS},{V}\]\S* parameter\(", entry)
     return re.findall(rf"= (\(|\w+).*{re.escape(parameter)}[,)]", entry)
 
 
