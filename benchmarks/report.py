@@ -10,6 +10,7 @@ _EXTRAS = {
     "bases": "{:.2f} times the base",
     "greedy_steps": "{:.2f} times greedy",
     "tokens_a_call": "{:.2f} tokens a call",
+    "with_prefill": "{:.2f} times faster with prefill",
     "p99_us": "{:.0f} at the 99th percentile",
     "steps": "{:.2f} ordinary steps",
     "share_read": "{:.2f} of the prompt tokens read",

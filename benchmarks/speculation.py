@@ -1,11 +1,12 @@
 """`CausalLM.generate` with a drafter and without, on seeded models that replay transcripts.
 
 Seeded weights accept no draft. So each model runs in full, and then the token that a real model
-gave at that place is made certain. `record_transcripts.py` records those. Prefill is timed too.
+gave at that place is made certain. `record_transcripts.py` records those.
 """
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -89,26 +90,29 @@ def replay(lm: jd.CausalLM, drafter: jd.drafters.Drafter | None, rows: Rows) -> 
 def _compare(
     name: str, model: Model, drafter: jd.drafters.Drafter, kind: str, parts: list[Rows]
 ) -> Iterator[dict]:
-    tokens, calls = sum(int((rows.outputs >= 0).sum()) for rows in parts), []
-    seconds = np.zeros(2)
+    """Prefill is what a run for one token takes with no drafter. Times are given without it too."""
+    seconds, calls = np.zeros(3), np.zeros(3, int)
     for each in (drafter, None):
         jax.block_until_ready(replay(model.lm, each, parts[0]))
-    for rows in jax.device_put(parts):
+    for rows in parts:
+        firsts = np.where(np.arange(rows.outputs.shape[1]), -1, rows.outputs)
+        jobs = [(drafter, rows), (None, rows), (None, rows._replace(outputs=firsts))]
         outs: list[jd.Generation] = []
 
-        def run(each: jd.drafters.Drafter | None, rows: Rows = rows, outs: list = outs) -> None:
+        def run(each: jd.drafters.Drafter | None, rows: Rows, outs: list = outs) -> None:
             outs.append(jax.block_until_ready(replay(model.lm, each, rows)))
 
-        runs = [functools.partial(run, each) for each in (drafter, None)]
+        runs = [functools.partial(run, each, jax.device_put(own)) for each, own in jobs]
         seconds += timing.seconds_in_turns(runs, 3 if len(parts) < 4 else 1)
-        for out in outs:
-            np.testing.assert_array_equal(out.targets, rows.outputs, err_msg=f"{name}, {kind}")
-        calls.append([int(out.model_calls) for out in outs[:2]])
-    ours, plain = np.sum(calls, 0).tolist()
-    if kind == UNMATCHED and ours < plain:
+        for out, (_, own) in zip(outs, itertools.cycle(jobs)):
+            np.testing.assert_array_equal(out.targets, own.outputs, err_msg=f"{name}, {kind}")
+        calls += [int(out.model_calls) for out in outs[:3]]
+    if kind == UNMATCHED and calls[0] < calls[1]:
         raise AssertionError(f"{name}: a draft was accepted where none should be")
-    extras = [{"tokens_a_call": plain / ours}, {}]
-    for contender, time, extra in zip(_contenders("no drafter"), seconds, extras, strict=True):
+    tokens = sum(int((rows.outputs[:, 1:] >= 0).sum()) for rows in parts)
+    times, steps = seconds[:2] - seconds[2], calls[:2] - calls[2]
+    extras = [{"tokens_a_call": steps[1] / steps[0], "with_prefill": seconds[1] / seconds[0]}, {}]
+    for contender, time, extra in zip(_contenders("no drafter"), times, extras, strict=True):
         row = {"op": name, "case": f"{kind}, batch {len(parts[0].prompts)}", "contender": contender}
         yield row | {"us": time / tokens * 1e6, "tokens_per_s": tokens / time} | extra
 
@@ -131,7 +135,7 @@ def _replays(tiny: bool) -> Iterator[dict]:
         models.seeded_llama(large, dtype),
         DraftModel(draft.lm, num_drafts=MODEL_DRAFTS),
     )
-    for size in (2,) if tiny else (1, 16, 64, 256):
+    for size in (2,) if tiny else (1, 16, 64):
         for kind in ("open text", UNMATCHED):
             parts = batches(kinds[kind], size, vocab)
             yield from _compare("DraftModel, 1B for 8B", model, drafter, kind, parts)
