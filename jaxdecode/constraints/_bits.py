@@ -41,4 +41,4 @@ def any_of(tokens: Array, words: int) -> Array:
 
 
 def is_among(tokens: Array, ids: tuple[int, ...]) -> Array:
-    return (tokens[..., None] == np.array(ids, np.int32)).any(-1)
+    return (tokens[..., None] == np.array(ids, np.int32, ndmin=tokens.ndim + 1)).any(-1)

@@ -86,6 +86,12 @@ def test_x64(constraint, expected):
         assert {leaf.dtype for leaf in jax.tree.leaves((state, after))} == {np.dtype(np.int32)}
 
 
+def test_strict_rank_promotion(constraint):
+    with jax.numpy_rank_promotion("raise"):
+        masks, _ = jax.eval_shape(walk, constraint, PROMPT, PATHS[:, :1])
+    assert len(masks[0]) == len(PATHS)
+
+
 @pytest.mark.slow
 def test_vmap(constraint, expected):
     mapped = jax.jit(jax.vmap(walk, (None, 0, 0)))

@@ -19,8 +19,8 @@ from jaxdecode.constraints._protocol import lookup
 
 _T = TypeVar("_T")
 _CHUNK, _DEPTH = 1024, 8
-# For runs `[n, 1]` and places `[m]` back from their ends: the tokens, and whether each is past the
-# run's start.
+# For runs `[n, 1]` and places `[1, m]` back from their ends: the tokens, and whether each is past
+# the run's start.
 _Reader = Callable[[Array, Array], tuple[Array, Array]]
 
 
@@ -49,8 +49,8 @@ def _mask(row: Array, read: _Reader, count: Array, most: int, longest: int, word
         def compare(back: Array, flags: tuple[Array, Array]) -> tuple[Array, Array]:
             alive, matched = flags
             (tokens, past), wanted = (
-                read(runs[:, None], back + 1),
-                before(row, row[COUNT], back + 1),
+                read(runs[:, None], back[None] + 1),
+                before(row, row[COUNT], back[None] + 1),
             )
             past = matched[:, None] | (lax.cummax(past.astype(jnp.int32), 1) > 0)
             alive &= (past | (tokens == wanted) & (wanted >= 0)).all(1)
@@ -60,7 +60,7 @@ def _mask(row: Array, read: _Reader, count: Array, most: int, longest: int, word
         alive, _ = _in_chunks(
             max(longest - 1, 1), _DEPTH, lambda _, at: (at[0] & ~at[1]).any(), compare, flags
         )
-        last = read(runs[:, None], jnp.zeros(1, jnp.int32))[0][:, 0]
+        last = read(runs[:, None], jnp.zeros((1, 1), jnp.int32))[0][:, 0]
         return mask & ~any_of(jnp.where(alive, last, -1)[None], words)[0]
 
     everything = jnp.full(words, -1, jnp.int32)
@@ -71,7 +71,7 @@ def _ngram_mask(row: Array, longest: int, words: int) -> Array:
     n, cells = row[SETTING], len(row) - RING
 
     def read(cell: Array, back: Array) -> tuple[Array, Array]:
-        return before(row, cell, back), (back >= n)[None]
+        return before(row, cell, back), back >= n
 
     count = jnp.where(n > 0, jnp.minimum(row[COUNT], cells), 0)
     return _mask(row, read, count, cells, longest, words)
