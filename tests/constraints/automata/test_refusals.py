@@ -180,6 +180,7 @@ def test_a_schema_of_the_wrong_type():
         ({"name": "f", "input_schema": INT}, r"pass its \['input_schema'\],"),
         ({"type": "function", "function": {"parameters": {}}}, r"\['function'\]\['parameters'\]"),
         ({"title": "A person", "age": "int"}, r"none of \['age'\] is a keyword"),
+        ({"id": INT, "title": {"type": "string"}}, r"none of \['id', 'title'\] is a keyword"),
     ],
 )
 def test_other_data_in_place_of_a_schema(data, message):

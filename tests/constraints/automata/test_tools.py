@@ -190,7 +190,7 @@ def test_every_form_of_definition():
     definitions = [
         {"type": "function", "function": {"name": "chat", "parameters": schema, "strict": True}},
         {"type": "function", "name": "responses", "parameters": schema},
-        {"name": "anthropic", "description": "Adds.", "input_schema": schema},
+        {"name": "anthropic", "parameters": None, "input_schema": schema},
         {"name": "mcp", "inputSchema": schema, "outputSchema": STR},
         mcp(name="client", inputSchema=schema),
         pydantic.create_model("Model", a=(int, ...)),
@@ -228,6 +228,7 @@ def test_what_cannot_be_enforced_names_its_tool():
         ({"definitions": [{"name": "f", "params": INT}]}, "'f' must have its schema under"),
         ({"definitions": [{"name": "f", "type": "bash_1"}]}, "'f' must have its schema under"),
         ({"definitions": [{"name": "f", "parameters": "{"}]}, "schema of 'f': not valid JSON"),
+        ({"definitions": [{"name": "f", "parameters": {"a": INT}}]}, "'f': none of .* a keyword"),
         ({"definitions": [{"name": "e"}, {"name": "f", "parameters": INT}]}, "fits.* f#"),
         ({"definitions": [{"name": "f" * 2_000_000}]}, "more than 2,000,000 characters"),
         ({"choice": "other"}, "choice must be 'auto', 'required' or the name of a tool"),

@@ -105,8 +105,10 @@ _FORMS: dict[str, tuple[str, Callable[[Json], bool]]] = {
 
 
 _RULES = {*_FORMS, *_DRAFTS, *_DRAFT_3, "additionalItems", "$dynamicRef", "$recursiveRef"}
+_TEXT_NOTES = ("title", "description", "id")
 _NOTES = {
-    *("title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly", "id"),
+    *_TEXT_NOTES,
+    *("default", "examples", "deprecated", "readOnly", "writeOnly"),
     *("definitions", "contentEncoding", "contentMediaType", "contentSchema", "x-guidance"),
 }
 _HOLDERS = ("parameters", "input_schema", "inputSchema", "schema", "function", "json_schema")
@@ -124,7 +126,9 @@ def require_schema(root: Json) -> Json:
             f"this is not a schema, but holds one: pass its [{holder!r}]{inner}, "
             "or give tools' definitions to Tools"
         )
-    unknown = [key for key in root if key not in _NOTES and not key.startswith("$")]
+    # A map of properties may have one that is named like a note, whose value is then no text.
+    notes = _NOTES - {key for key in _TEXT_NOTES if isinstance(root.get(key), dict)}
+    unknown = [key for key in root if key not in notes and not key.startswith("$")]
     if unknown and not root.keys() & {*_RULES, "$schema"}:
         raise ValueError(
             f"none of {unknown!r:.80} is a keyword of JSON Schema, so it would allow any JSON. "

@@ -6,6 +6,7 @@ from typing import Any
 
 from jaxdecode.constraints._compile.limits import MAX_TOOLS, MAX_TOOLS_TEXT
 from jaxdecode.constraints._compile.schemas.loading import Json, load_schema
+from jaxdecode.constraints._compile.schemas.reader import require_schema
 
 _SCHEMA_KEYS = ("parameters", "input_schema", "inputSchema")
 # With any other key beside its name, a definition that has no schema has likely misnamed it.
@@ -26,7 +27,8 @@ def read_definitions(definitions: Sequence[object]) -> dict[str, Json]:
         if name in schemas:
             raise ValueError(f"two tools are named {name!r:.60}")
         try:
-            schemas[name] = _NO_ARGUMENTS if schema in (None, {}) else load_schema(schema)
+            loaded = _NO_ARGUMENTS if schema in (None, {}) else load_schema(schema)
+            schemas[name] = require_schema(loaded)
         except (TypeError, ValueError) as error:
             raise ValueError(f"the schema of {name!r:.60}: {error}") from None
         if (size := size + len(name) + len(json.dumps(schemas[name]))) > MAX_TOOLS_TEXT:
@@ -45,8 +47,8 @@ def _name_and_schema(definition: Any) -> tuple[str, object]:
         raise TypeError(f"each tool must be a dict or a Pydantic model, got {definition!r:.60}")
     if not isinstance(name := definition.get("name"), str) or not name:
         raise ValueError(f"each tool must have a 'name', got {definition!r:.100}")
-    if key := next((key for key in _SCHEMA_KEYS if key in definition), None):
-        return name, definition[key]
+    if given := [definition[key] for key in _SCHEMA_KEYS if key in definition]:
+        return name, next((schema for schema in given if schema is not None), None)
     if definition.keys() - _OTHER_KEYS or definition.get("type", "function") != "function":
         raise ValueError(
             f"{name!r:.60} must have its schema under one of {', '.join(map(repr, _SCHEMA_KEYS))}, "
