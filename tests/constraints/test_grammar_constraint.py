@@ -22,6 +22,7 @@ from support.constraints import (
     codec,
     fallback_tokenizer,
     forget_matchers,
+    host_allows,
     hub_tokenizer,
     ids,
     masks_along,
@@ -246,6 +247,33 @@ def test_a_tagged_one_of_of_references():
     overlapping["$defs"]["Leaf"]["properties"]["kind"] = {"const": "root"}
     with pytest.raises(ValueError, match="oneOf"):
         Grammar(overlapping, fallback_tokenizer())
+
+
+def chain_of_rules(n, name="r", start="start: r0"):
+    rules = "".join(f'{name}{i}: "b" | "a" {name}{i + 1}\n' for i in range(n))
+    return f'{start}\n{rules}{name}{n}: "b"\n'
+
+
+def chain_of_references(n):
+    links = {f"d{i}": {"properties": {"a": {"$ref": f"#/$defs/d{i + 1}"}}} for i in range(n)}
+    return {"$ref": "#/$defs/d0", "$defs": links | {f"d{n}": {}}}
+
+
+@pytest.mark.parametrize(
+    ("chain", "safe", "text"),
+    [
+        (chain_of_rules, 1990, "aab"),
+        (lambda n: chain_of_rules(n, "R", 'start: "c"\n%ignore R0'), 1990, "c"),
+        (lambda n: "start: %lark {\n" + chain_of_rules(n) + "}", 1990, "aab"),
+        (lambda n: "start: " + "%lark { start: " * (n // 10) + '"a"' + "\n}" * (n // 10), 50, "a"),
+        (chain_of_references, 490, '{"a":{}}'),
+        (lambda n: "start: %json " + json.dumps(chain_of_references(n)), 490, "{}"),
+    ],
+)
+def test_a_chain_that_would_crash_llguidance_is_refused(chain, safe, text):
+    assert host_allows(chain(safe))(text)
+    with pytest.raises(ValueError, match="nested too deeply: more than"):
+        Grammar(chain(4000), fallback_tokenizer())
 
 
 def test_each_entry_has_its_own_grammar_or_none():

@@ -131,6 +131,13 @@ def verdicts(grammar, texts):
     return accepts(Grammar(grammar, fallback_tokenizer()), list(map(spell, texts)))
 
 
+def host_allows(grammar):
+    """Whether `Grammar` allows a text. It asks the host alone, and so compiles nothing."""
+    built = Grammar(grammar, fallback_tokenizer())
+    key = built._entries[1:].tobytes()
+    return lambda text: built._matchers.answers([key + np.int32(spell(text)).tobytes()])[0].whole
+
+
 def ids(allowed):
     return set(np.flatnonzero(allowed).tolist())
 

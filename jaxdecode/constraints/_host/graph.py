@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 Kind = Literal["text", "token", "lexeme", "sequence", "choice", "repeat"]
-_DEEPEST = 2000  # llguidance recurses as deep as `walk` goes, and crashes at about twice this.
+_DEEPEST = 2000  # llguidance recurses as deep as `walk` goes, and crashes not far past this.
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -30,7 +30,7 @@ class Node:
         return self.kind in ("text", "token", "lexeme")
 
 
-def walk(root: Node, *, into_lexemes: bool = False) -> list[Node]:
+def walk(root: Node, *, into_lexemes: bool = False, nodes_per_level: int = 1) -> list[Node]:
     """Each node once, after its parts unless they are in a cycle with it."""
     order, seen, path = [], {root}, [(root, iter(root.parts))]
     while path:
@@ -41,7 +41,7 @@ def walk(root: Node, *, into_lexemes: bool = False) -> list[Node]:
         elif part not in seen:
             seen.add(part)
             path.append((part, iter(part.parts)))
-            if len(path) > _DEEPEST:
+            if len(path) > _DEEPEST * nodes_per_level:
                 raise ValueError(f"it is nested too deeply: more than {_DEEPEST} rules and groups")
     return order
 

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from jaxdecode.constraints._host.rules import Rules
 from jaxdecode.constraints._host.schemas import tightened
 from jaxdecode.constraints._host.stops import check_stops
 
@@ -13,6 +14,7 @@ _WORD = re.compile(
     r"|%?[\w-]+|::|\n|\S"
 )
 _BLOCKS = ("%json", "%lark", "%regex", "%llguidance")
+_MOST_LEVELS = 32  # llguidance takes fewer.
 # llguidance skips text only before a lexeme, so one that never comes is put after the last.
 _PADDING = r"""
 start: {start} {NEVER}?
@@ -28,12 +30,16 @@ class _Word(NamedTuple):
     block_start: int = 0
 
 
-def mended(lark: str, *, is_outermost: bool) -> str:
+def mended(lark: str, *, is_outermost: bool, level: int = 0) -> str:
     """The grammar to give llguidance. It leaves mistakes for llguidance to name."""
+    if level > _MOST_LEVELS:
+        raise ValueError(f"it is nested too deeply: more than {_MOST_LEVELS} levels of %lark")
     words = list(_words(lark))
     texts = [word.text for word in words]
-    if "stop" in texts:
-        check_stops(texts)
+    rules = Rules(texts)
+    rules.check_depth()
+    if rules.stops:
+        check_stops(rules)
     pads = is_outermost and "%ignore" in texts and "allow_initial_skip" not in lark
     # No name in the grammar has this many underscores in a row.
     start = "start" + "_" * (1 + max(map(len, re.findall("_+", lark)), default=0))
@@ -43,7 +49,7 @@ def mended(lark: str, *, is_outermost: bool) -> str:
         if word.text == "%json":
             new = _tightened_text(old)
         elif word.text == "%lark":
-            new = mended(old[1:-1], is_outermost=False).join("{}") if old else old
+            new = mended(old[1:-1], is_outermost=False, level=level + 1).join("{}") if old else old
         elif word.text == "start" and pads:
             at, old, new = word.start, word.text, start
         if new != old:

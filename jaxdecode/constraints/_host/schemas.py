@@ -1,15 +1,19 @@
 """Rewrites a JSON schema, so that llguidance allows the documents that it means."""
 
+import contextlib
 import copy
 import itertools
 import math
+from collections.abc import Iterator
 from decimal import Decimal
 from typing import Any
 from urllib.parse import unquote
 
 from jaxdecode.constraints._compile.schemas.formats import FORMATS, LONGEST
+from jaxdecode.constraints._compile.schemas.references import References
 
-_BY_NAME = ("properties", "patternProperties", "dependentSchemas", "$defs", "definitions")
+_DEFINITIONS = ("$defs", "definitions")
+_BY_NAME = ("properties", "patternProperties", "dependentSchemas", *_DEFINITIONS)
 _DATA = ("const", "enum", "default", "examples")
 _NO_LEAP_SECOND = "[0-9:]{6}[0-5]"
 # What llguidance's own formats leave out.
@@ -20,10 +24,12 @@ _OF_FORMATS = {
     "hostname": {"maxLength": LONGEST["hostname"]},
 }
 _SIDES = {1: ("minimum", "exclusiveMinimum"), -1: ("maximum", "exclusiveMaximum")}
+_DEEPEST = 1000  # llguidance recurses through references, and crashes not far past this.
 
 
 def tightened(schema: Any) -> Any:
     """A copy with exact formats and bounds."""
+    _check_depth(schema)
     schema = copy.deepcopy(schema)
     for node in _subschemas(schema):
         if not isinstance(node.get("allOf", []), list):
@@ -65,18 +71,44 @@ def _allow_beginnings(node: dict[str, Any], sign: int) -> None:
     node.setdefault("allOf", []).append({"anyOf": [bounds, {"enum": sorted(beginnings)}]})
 
 
+def _children(node: dict[str, Any], skipped: tuple[str, ...] = ()) -> Iterator[dict[str, Any]]:
+    for key, value in node.items():
+        if key not in (*_DATA, *skipped):
+            is_map = key in _BY_NAME and isinstance(value, dict)
+            members = value.values() if is_map else value if isinstance(value, list) else [value]
+            yield from (member for member in members if isinstance(member, dict))
+
+
 def _subschemas(root: Any) -> list[dict[str, Any]]:
-    found, pending = [], [root]
-    for node in pending:
-        if isinstance(node, list):
-            pending += node
-        elif isinstance(node, dict):
-            found.append(node)
-            for key, value in node.items():
-                if key not in _DATA:
-                    is_map = key in _BY_NAME and isinstance(value, dict)
-                    pending += value.values() if is_map else [value]
+    found = [root] if isinstance(root, dict) else []
+    for node in found:
+        found += _children(node)
     return found
+
+
+def _check_depth(root: Any) -> None:
+    references = References(root, "#", None)
+
+    def below(node: dict[str, Any]) -> Iterator[Any]:
+        yield from _children(node, _DEFINITIONS)
+        if isinstance(reference := node.get("$ref"), str):
+            with contextlib.suppress(LookupError):  # llguidance names that mistake.
+                target = references.follow(reference, references.bases.get(id(node), ""))
+                yield target and target.data
+
+    path: list[Iterator[Any]] = [iter([root])]
+    seen = set()
+    while path:
+        node = next((x for x in path[-1] if isinstance(x, dict) and id(x) not in seen), None)
+        if node is None:
+            path.pop()
+        elif len(path) > _DEEPEST:
+            raise ValueError(
+                f"it is nested too deeply: more than {_DEEPEST} schemas and references"
+            )
+        else:
+            seen.add(id(node))
+            path.append(below(node))
 
 
 def open_tagged_unions(root: dict[str, Any]) -> None:
