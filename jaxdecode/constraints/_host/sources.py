@@ -5,11 +5,12 @@ import json
 import zlib
 from typing import Any, NamedTuple
 
-from jaxdecode.constraints._compile.schemas.loading import is_schema, load_schema
+from jaxdecode.constraints._compile.schemas.loading import is_pydantics, is_schema, load_schema
 from jaxdecode.constraints._compile.schemas.reader import require_schema
 from jaxdecode.constraints._compile.vocabulary import Vocabulary
 from jaxdecode.constraints._host.gbnf import lexemes, syntax
 from jaxdecode.constraints._host.lark import mended
+from jaxdecode.constraints._host.python_types import restate_rules
 from jaxdecode.constraints._host.schemas import open_tagged_unions, tightened
 
 KEY_BYTES = 12
@@ -63,6 +64,8 @@ def readings(grammar: object, vocabulary: Vocabulary) -> Readings:
     if isinstance(schema.get("grammars"), list):
         return _of_lark(list(map(_as_lark, schema["grammars"])))
     require_schema(schema)
+    if is_pydantics(grammar):
+        restate_rules(schema)
     own = schema.get("x-guidance", {})
     if isinstance(own, dict) and not (
         own.get("whitespace_flexible") or "whitespace_pattern" in own

@@ -19,9 +19,9 @@ import jax
 import numpy as np
 import pytest
 from support.automata import dumps, reader, texts_of, wander
-from support.constraints import FALLBACK_SIZE, fallback_tokenizer, spell
+from support.constraints import FALLBACK_SIZE, fallback_tokenizer, host_allows, spell
 
-from jaxdecode.constraints import Each, JsonSchema
+from jaxdecode.constraints import Each, Grammar, JsonSchema
 
 pydantic = pytest.importorskip("pydantic")
 typing_extensions = pytest.importorskip("typing_extensions")
@@ -56,6 +56,8 @@ REFUSED = {
     "Literal": Literal[Colour.RED],
     "timedelta": limited(dt.timedelta, gt=dt.timedelta(), strict=True),
     "AliasPath": configured(limited(int, validation_alias=pydantic.AliasPath("b", 0))),
+    "SkipJsonSchema": configured(pydantic.json_schema.SkipJsonSchema[int]),
+    "Pattern.bytes.": re.Pattern[bytes],
 }
 
 
@@ -137,6 +139,9 @@ def test_a_type_that_cannot_be_enforced_is_named(name):
     with pytest.raises(ValueError, match=f"cannot enforce '{name}' at #"):
         JsonSchema(REFUSED[name], fallback_tokenizer())
     assert reader(REFUSED[name] | None, strict=False)("null")
+    pytest.importorskip("llguidance")
+    with pytest.raises(ValueError, match=f"cannot enforce '{name}' at #"):
+        Grammar(REFUSED[name], fallback_tokenizer())
 
 
 @pytest.mark.parametrize(
@@ -165,6 +170,110 @@ def test_ordinary_values_are_allowed_and_near_misses_are_not(kind, values):
         else:
             with pytest.raises(pydantic.ValidationError):
                 adapter.validate_json(text)
+
+
+def assert_agrees(allows, kind, values):
+    adapter = pydantic.TypeAdapter(kind)
+
+    def passes(text):
+        try:
+            adapter.validate_json(text)
+        except pydantic.ValidationError:
+            return False
+        return True
+
+    texts = list(map(dumps, values))
+    assert {*map(passes, texts)} == {True, False}
+    assert list(filter(allows, texts)) == list(filter(passes, texts))
+
+
+ID = "123e4567-e89b-12d3-a456-42661417400"
+
+
+@pytest.mark.parametrize(
+    ("item", "values"),
+    [
+        (Decimal, [[1, 2.5], [1, "1"], ["1", "1.0"]]),
+        (uuid.UUID, [[ID + "a", ID + "b"], [ID + "a", ID + "A"]]),
+        (pydantic.EmailStr | None, [["a@b.cd", None], ["a@b.cd", "a@B.cd"]]),
+        (pydantic.constr(strip_whitespace=True), [["a", "A"], ["a", "a "]]),
+        (Any, [[1, "1"], [1, True]]),
+        (Annotated[int | Literal["a"], SAME], [[1, "a"], [1, 1]]),
+    ],
+)
+def test_the_items_that_a_set_needs_differ_once_parsed(item, values):
+    kind = limited(set[item], min_length=2)
+    assert_agrees(reader(kind), kind, values)
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        ("set", set[pathlib.Path]),
+        ("set", frozenset[int | bool]),
+        ("set", set[Literal[0, False, 1]]),
+        ("dict", dict[pydantic.constr(pattern="^[aAb]$", to_lower=True), int]),
+        ("dict", dict[limited(Decimal, max_digits=2, decimal_places=1), int]),
+        ("minProperties", dict[str, int]),
+    ],
+)
+def test_a_min_length_that_equal_items_could_break_is_refused(name, kind):
+    JsonSchema(limited(kind, min_length=1), fallback_tokenizer())
+    with pytest.raises(ValueError, match=f"cannot enforce '{name}' at #"):
+        JsonSchema(limited(kind, min_length=2), fallback_tokenizer())
+    pytest.importorskip("llguidance")
+    with pytest.raises(ValueError, match="cannot enforce"):
+        Grammar(limited(kind, min_length=2), fallback_tokenizer())
+
+
+@pydantic.dataclasses.dataclass(config={"extra": "forbid"})
+class Derived:
+    a: int = dataclasses.field(default=0, init=False)
+
+
+RENAMED = configured(
+    limited(int, serialization_alias="b"), json_schema_mode_override="serialization"
+)
+
+
+@pytest.mark.parametrize(
+    ("kind", "values"),
+    [
+        (Derived, [{}, {"a": 1}]),
+        (RENAMED, [{"a": 1}, {"b": 1}]),
+        (dict[pydantic.HttpUrl, int], [{"https://a.bc/d": 1}, {"a": 1}]),
+    ],
+)
+def test_an_object_has_the_names_that_its_type_reads(kind, values):
+    assert_agrees(reader(kind), kind, values)
+
+
+@pytest.mark.parametrize(
+    ("kind", "values"),
+    [
+        (dict[int, int], [{"-12": 1, "3": 2}, {"a": 1}, {"1": "a"}]),
+        (dict[Level, Any], [{"2": []}, {"3": []}]),
+        (dict[dt.date, int], [{"2024-02-29": 1}, {"2023-02-29": 1}]),
+        (dict[limited(str, pattern="^a"), int], [{"ab": 1}, {"b": 1}, {"a": "b"}]),
+        (limited(Decimal, max_digits=4, decimal_places=2), [12.34, -99.9, 0, 123.4, 1.234]),
+        (limited(Decimal, max_digits=3, gt=0), [999, 99.9, 0.001, 1000, 99.99, 0]),
+        (limited(Decimal, max_digits=2, decimal_places=2), [0.25, -0.5, 1, 0.125]),
+        (pydantic.HttpUrl, ["https://a.bc/d?e=1", "ftp://a.bc", "a:"]),
+        (pydantic.UUID1, [ID + "0", ID.replace("-12", "-42") + "0"]),
+        (pydantic.Base64Str, ["aGk=", "aGk"]),
+        (dt.timedelta, ["P3DT4H", "P99999999999999W"]),
+        (limited(str, pattern=r"^\W[^\d]$"), ["-a", "éa", "-٣"]),
+        (configured(limited(int, json_schema_extra={"example": {"pattern": 1}})), [{"a": 1}, {}]),
+    ],
+)
+def test_a_grammar_keeps_to_the_type(kind, values):
+    pytest.importorskip("llguidance")
+    assert_agrees(host_allows(kind), kind, values)
+
+
+def test_a_grammar_keeps_a_float_finite():
+    pytest.importorskip("llguidance")
+    assert list(filter(host_allows(pydantic.FiniteFloat), ["-1.5", "1e999"])) == ["-1.5"]
 
 
 def test_a_model_may_make_its_own_schema():

@@ -19,13 +19,13 @@ def _is_type(value: object) -> bool:
     return isinstance(value, type) or of_typing or typing.get_origin(value) is not None
 
 
-def _is_pydantics(value: object) -> bool:
+def is_pydantics(value: object) -> bool:
     return _is_type(value) or hasattr(value, "model_json_schema") or hasattr(value, "json_schema")
 
 
 def is_schema(value: object) -> bool:
     """Whether `load_schema` takes its type."""
-    return isinstance(value, str | bytes | bytearray | Mapping | bool) or _is_pydantics(value)
+    return isinstance(value, str | bytes | bytearray | Mapping | bool) or is_pydantics(value)
 
 
 def load_schema(schema: Any) -> Json:
@@ -34,7 +34,7 @@ def load_schema(schema: Any) -> Json:
         raise TypeError(
             f"expected a dict, JSON text, a Pydantic model or a type, got {schema!r:.60}"
         )
-    if _is_pydantics(schema):
+    if is_pydantics(schema):
         if not importlib.util.find_spec("pydantic"):
             raise ImportError(f"the schema of {schema!r:.60} needs Pydantic: pip install pydantic")
         schema = importlib.import_module(f"{__package__}.python.generator").schema_of(schema)

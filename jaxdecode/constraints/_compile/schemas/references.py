@@ -34,11 +34,13 @@ class References:
         self.draft, self.root = draft, Place(root, path, "")
         self.named: dict[tuple[str, str], Place] = {("", ""): self.root}
         self.bases: dict[int, str] = {}
+        self.schemas: list[Place] = []  # All that are objects, used or not.
         pending = [self.root]
         for data, path, base in pending:
             if isinstance(data, list):
                 pending += [Place(item, f"{path}/{i}", base) for i, item in enumerate(data)]
             elif isinstance(data, dict):
+                self.schemas.append(Place(data, path, base))
                 base = self.bases[id(data)] = self.register(Place(data, path, base))
                 for key, value in data.items():
                     if key in _HOLD_SCHEMAS:

@@ -12,8 +12,8 @@ from collections.abc import Callable
 from typing import Any
 
 import pydantic
-from pydantic.json_schema import GenerateJsonSchema
-from pydantic_core import SchemaValidator, ValidationError, to_jsonable_python
+from pydantic.json_schema import GenerateJsonSchema, JsonSchemaMode
+from pydantic_core import PydanticOmit, SchemaValidator, ValidationError, to_jsonable_python
 
 from jaxdecode.constraints._compile.patterns.agreement import only_for
 from jaxdecode.constraints._compile.patterns.engines import Engine
@@ -31,6 +31,7 @@ _REFUSED = {
     "PathType.validate_new": ("NewPath", _FILES),
     "PathType.validate_socket": ("SocketPath", _FILES),
     "PaymentCardNumber.validate": ("PaymentCardNumber", "it has a check digit"),
+    "pattern_bytes_validator": ("Pattern[bytes]", "Pydantic reads none from JSON"),
     "import_string": ("ImportString", "it depends on what is installed"),
 }
 _ENCODED = ("EncodedBytes.decode", "EncodedStr.decode_str")
@@ -41,6 +42,9 @@ _TIGHTER: dict[str, Callable[..., Any]] = {
 _INNER = ("schema", "lax_schema", "strict_schema", "json_schema")
 _SCALAR = {"type": ["null", "boolean", "number", "string"]}
 _BYTE_SIZE = matching(r"\d{1,15}(\.\d{1,6})? ?([kKMGTP]i?B|B)?")
+_LONGEST_KEY = 200  # States count the length of a name, so HttpUrl's 2083 would take too many.
+_NO_CAPITALS = matching("[^A-Z]*")
+_ONE_TEXT = ("int", "float", "none", "bool", "bytes", "date")  # For each value, in a set.
 
 
 def _own_function(schema: Core) -> Any:
@@ -54,13 +58,14 @@ def _name(schema: Core) -> str:
     return getattr(_own_function(schema), "__qualname__", "")
 
 
+def _choices(union: Core) -> list[Core]:
+    return [choice[0] if isinstance(choice, tuple) else choice for choice in union["choices"]]
+
+
 def _limited(schema: Core, limits: dict[str, Any]) -> Core:
     """Moves limits that Pydantic checks after a union or a function onto the types inside."""
     if schema["type"] == "union":
-        choices = (
-            choice[0] if isinstance(choice, tuple) else choice for choice in schema["choices"]
-        )
-        return schema | {"choices": [_limited(choice, limits) for choice in choices]}
+        return schema | {"choices": [_limited(choice, limits) for choice in _choices(schema)]}
     if schema["type"] == "chain":
         return schema | {"steps": [_limited(schema["steps"][0], limits), *schema["steps"][1:]]}
     inner = {key: _limited(schema[key], limits) for key in _INNER if key in schema}
@@ -85,6 +90,14 @@ class _Generator(GenerateJsonSchema):
         self.key = False  # Whether the type is that of a dict's keys.
         self.named: dict[str, Core] = {}
 
+    @property
+    def mode(self) -> JsonSchemaMode:
+        """A model's config may ask for the schema of what it writes, which it need not read."""
+        return "validation"
+
+    def field_is_present(self, field: Core) -> bool:
+        return field.get("init") is not False
+
     def setting(self, schema: Core, name: str, in_config: str | None = None) -> Any:
         return schema.get(name, getattr(self._config, in_config or name, None))
 
@@ -94,7 +107,12 @@ class _Generator(GenerateJsonSchema):
             schema = schema | {"schema": _limited(schema["schema"], limits)} if limits else schema
         if "ref" in schema:
             self.named[schema["ref"]] = schema
-        found = super().generate_inner(schema)
+        try:
+            found = super().generate_inner(schema)
+        except PydanticOmit:
+            if not (schema["type"].endswith("-field") and self.field_is_required(schema, True)):
+                raise
+            return refused("SkipJsonSchema", "it hides a field that has no default")
         # The rules of a key go beside its reference, since values may share the definition.
         target = self.named.get(schema.get("schema_ref"), schema) if self.key else schema
         if rules := self.rules(target):
@@ -207,13 +225,58 @@ class _Generator(GenerateJsonSchema):
     time_schema = datetime_schema = date_schema
 
     def url_schema(self, schema: Core) -> Json:
+        if self.key and schema.get("max_length", 0) > _LONGEST_KEY:
+            schema = schema | {"max_length": _LONGEST_KEY}
         return texts.url(schema)
 
     multi_host_url_schema = url_schema
 
+    def counted(self, schema: Core, part: str, found: Json) -> Json:
+        """`min_length` counts a set's items, or a dict's keys, once they are parsed."""
+        if schema.get("min_length", 0) < 2:
+            return found
+        if (rules := self.distinct(schema.get(part, {"type": "any"}))) is None:
+            why = "under its min_length, two different texts could be one value once parsed"
+            return refused("dict" if self.key else "set", why)
+        return {"allOf": [found, rules]} if rules else found
+
+    def distinct(self, schema: Core) -> Json:
+        """Rules under which different texts are different values, or None if none are known."""
+        schema = self.named.get(schema.get("schema_ref"), schema)
+        kind = schema["type"]
+        if kind == "uuid" or _name(schema) == "EmailStr._validate":
+            return _NO_CAPITALS
+        if kind == "nullable" or ("schema" in schema and not _own_function(schema)):
+            rules = self.distinct(schema["schema"])
+            return rules and {"anyOf": [rules, {"type": "null"}]}
+        if kind == "str":
+            if any(self.setting(schema, f"to_{x}", f"str_to_{x}") for x in ("lower", "upper")):
+                return None
+            strips = self.setting(schema, "strip_whitespace", "str_strip_whitespace")
+            return matching(texts.STRIPPED) if strips else {}
+        if kind in ("literal", "enum"):
+            members = schema.get("expected") or schema["members"]
+            return {} if len(set(members)) == len(members) else None
+        if kind == "union":
+            return {} if all(map(self.is_plain, _choices(schema))) else None
+        if self.key:  # A name may spell a number with a point in several ways.
+            return {} if kind in ("int", "bool", "date", "any") else None
+        if kind in ("decimal", "fraction"):
+            return {"type": "number"}
+        if kind == "any":
+            return {"type": ["null", "number", "string"]}  # True would equal 1.
+        return {} if kind in _ONE_TEXT else None
+
+    def is_plain(self, schema: Core) -> bool:
+        """Whether its values are equal just where JSON's are, which True and 1 are not."""
+        has_flags = any(isinstance(value, bool) for value in schema.get("expected", ()))
+        is_known = schema["type"] in ("int", "float", "str", "literal") and not has_flags
+        return is_known and self.distinct(schema) == {}
+
     def set_schema(self, schema: Core) -> Json:
         found = super().set_schema(schema)
-        return found | {"items": found["items"] or _SCALAR}
+        found["items"] = self.counted(schema, "items_schema", found["items"] or _SCALAR)
+        return found
 
     frozenset_schema = set_schema
 
@@ -223,6 +286,7 @@ class _Generator(GenerateJsonSchema):
             found["additionalProperties"] = False
         self.key = True
         keys = self.generate_inner(schema.get("keys_schema", {"type": "any"}))
+        keys = self.counted(schema, "keys_schema", keys)
         self.key = False
         return found | ({} if keys in ({}, {"type": "string"}) else {KEYS: keys})
 
