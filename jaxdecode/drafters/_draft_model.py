@@ -43,7 +43,7 @@ class DraftModel(BuiltIn):
             `speculate`. Its cache needs `num_drafts` spare positions too. Or a `CausalLM` alone.
         num_drafts: The most tokens to propose. Static.
         prefill_fn: `prefill_fn(prompts[M, L]) -> (model_state, logits[M, V])`, with None as
-            `model_state`. `generate_many` needs this form.
+            `model_state`. Every loop but `speculate` needs this form.
 
     Example:
         >>> def extend_fn(state, tokens, start):  # a model that counts, and here drafts for itself
@@ -138,7 +138,7 @@ class DraftModel(BuiltIn):
             (own, _), width = self._runner.prefill(state.prompt), 1
         elif queued and jax.tree.leaves(own):
             raise ValueError(
-                "in generate_many a DraftModel takes prefill_fn, and None as its state"
+                "in any loop but speculate a DraftModel takes prefill_fn, and None as its state"
             )
         layout = self._layout(sampler, own, len(state.tokens) // width, moves=width > 1 or queued)
         if queued:

@@ -10,6 +10,7 @@ from jaxdecode._core.types import PyTree
 from jaxdecode._decoding.results import is_running
 from jaxdecode._decoding.rows import put_rows, take
 from jaxdecode._decoding.runners.paged import Sequences
+from jaxdecode._decoding.sampler.admission import own_options
 from jaxdecode._decoding.sampler.sampler import Sampler
 from jaxdecode._decoding.sampler.state import SamplerState
 from jaxdecode._lm.mirror import Mirror, Mirrored
@@ -38,7 +39,7 @@ class OwnPool:
     def propose(
         self, mirror: Mirror, sampler: Sampler, state: SamplerState
     ) -> tuple["OwnPool", Array]:
-        like, (sampler, state) = state.tokens, self._whole((sampler, state))
+        like, (sampler, state) = state.tokens, _as_requests(*self._whole((sampler, state)))
         rows = self._rows(state)
         pool = self.pool.trimmed(rows)
         # After a round a row has at most one token more than its last to read.
@@ -69,3 +70,10 @@ class OwnPool:
             past=(starts + state.lengths - 1).clip(0),
             limits=starts + budget - 1,
         )
+
+
+def _as_requests(sampler: Sampler, state: SamplerState) -> tuple[Sampler, SamplerState]:
+    """Each sample with its own copy of its entry's options, as packed steps take them."""
+    entries = lax.iota(jnp.int32, len(state.tokens)) // state.width
+    sampler = replaced(sampler, num_samples=None, **own_options(sampler, entries))
+    return sampler, replaced(state, width=1)

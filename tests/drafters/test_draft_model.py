@@ -66,24 +66,40 @@ def test_a_bad_argument_is_named():
         run(DraftModel(lambda state, tokens, start: (state, np.zeros((2, 12))), None, 3))
 
 
+def extend_fn(texts, tokens, start):
+    """The small `CausalLM` as callbacks, whose state is the text."""
+    columns = L + start[:, None] + jnp.arange(tokens.shape[1])
+    texts = texts.at[jnp.arange(len(texts))[:, None], columns].set(tokens)
+    logits = small_lm.plain_logits(small_lm.weights(), texts)
+    return texts, jnp.take_along_axis(logits, columns[..., None], 1)
+
+
+@jax.jit
+def prefill_fn(prompts):
+    texts, logits = extend_fn(jnp.zeros((len(prompts), SLOTS), int), prompts, jnp.array([-L]))
+    return texts, logits[:, -1]
+
+
+HOW = {"key": KEY, "state_axes": jd.KVCache(0, 1), "cache_start": L}
+
+
 @pytest.mark.slow
 def test_a_causal_lm_drafts_for_callbacks_too():
-    def extend_fn(texts, tokens, start):
-        columns = L + start[:, None] + jnp.arange(tokens.shape[1])
-        texts = texts.at[jnp.arange(len(texts))[:, None], columns].set(tokens)
-        logits = small_lm.plain_logits(small_lm.weights(), texts)
-        return texts, jnp.take_along_axis(logits, columns[..., None], 1)
-
-    def prefill_fn(prompts):
-        texts, logits = extend_fn(jnp.zeros((len(prompts), SLOTS), int), prompts, jnp.array([-L]))
-        return texts, logits[:, -1]
-
     sampler, prompts = jd.Sampler(max_new_tokens=13), small_lm.texts(*[L] * 4)
-    how = {"slots": 2, "key": KEY, "state_axes": jd.KVCache(0, 1), "cache_start": L}
     drafter = DraftModel(small_lm.small_lm(), num_drafts=3)
-    out = jd.generate_many(sampler, prefill_fn, extend_fn, prompts, drafter=drafter, **how)
+    out = jd.generate_many(sampler, prefill_fn, extend_fn, prompts, slots=2, drafter=drafter, **HOW)
     small_lm.assert_same(out, small_lm.unpaged(sampler, prompts, KEY))
     assert out.model_calls == 2 * 3
+
+
+@pytest.mark.slow
+def test_a_causal_lm_drafts_each_sample_with_its_entrys_options():
+    sampler = jd.Sampler(max_new_tokens=13, num_samples=2, temperature=[5, 0])
+    prompt, drafter = np.int32(small_lm.texts(L, L)), DraftModel(small_lm.small_lm(), num_drafts=3)
+    out = jd.speculate(
+        sampler, extend_fn, *prefill_fn(prompt), prompt=prompt, drafter=drafter, **HOW
+    )
+    assert out.model_calls == 3
 
 
 def test_a_causal_lm_takes_nothing_else_and_needs_a_prompt():
