@@ -1,6 +1,7 @@
 """`CausalLM` on several devices, and what the compiled programs do with the pool."""
 
 import contextlib
+import dataclasses
 import functools
 import re
 
@@ -12,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 from support import served, small_lm
 from support.compiles import compilations
 from support.meshes import each_axis_type, make_grid, place
-from support.small_lm import BY_HEAD, assert_same, padded, texts, unpaged
+from support.small_lm import BY_HEAD, V, assert_same, padded, texts, unpaged
 
 import jaxdecode as jd
 
@@ -63,6 +64,25 @@ def test_a_mesh_that_splits_the_heads_splits_the_pool(strategy, axis_type):
     np.testing.assert_allclose(scored, out.logprobs, atol=1e-4)
     pages = 37 if strategy is SAMPLER else 41
     assert set(re.findall(rf"f32\[(\d+),1,{pages},64,8\]", program.as_text())) == {"1"}
+
+
+def test_a_split_vocabulary_is_never_gathered_for_the_model_or_its_drafts():
+    mesh, weights = make_grid(AxisType.Explicit), small_lm.weights()
+    # The padding would win many draws if it counted.
+    weights = weights | {"head": np.pad(weights["head"], [(0, 26 - V), (0, 0)], constant_values=9)}
+    lm = small_lm.small_lm(params=place(weights, mesh, BY_HEAD | {"head": P("model")}))
+    sampler = dataclasses.replace(SAMPLER, vocab_size=V)
+
+    def run(lm, prompts):
+        drafter = jd.drafters.DraftModel(lm, num_drafts=3)
+        return lm.generate(sampler, prompts, key=KEY, drafter=drafter)
+
+    with jax.set_mesh(mesh):
+        program = jax.jit(run).lower(lm, padded(PROMPTS[:2])).compile()
+        out = program(lm, padded(PROMPTS[:2]))
+    assert_same(out, unpaged(SAMPLER, PROMPTS[:2], KEY))
+    assert out.model_calls == 3
+    assert not re.search(r"f32\[(\d+,)*26[],]", program.as_text())
 
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit, None], ids=str)
