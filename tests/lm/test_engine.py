@@ -338,6 +338,7 @@ def test_a_request_must_fit_the_pool():
         ({"sampler": jd.Sampler(max_new_tokens=3, eos_id=[EOS, V])}, "eos_id"),
         ({"slots": 0}, "slots"),
         ({"tokenizer": "gpt2"}, "tokenizer"),
+        ({"drafter": jd.drafters.Lookup(2, corpus=[[1], [2]]), "slots": 2}, "corpus"),
     ],
 )
 def test_bad_arguments_are_named(given, message):

@@ -28,6 +28,7 @@ from jaxdecode._decoding.sampler.admission import Waiting, own_options, resumed
 from jaxdecode._decoding.sampler.noise import Noise
 from jaxdecode._decoding.sampler.sampler import Sampler
 from jaxdecode._decoding.sampler.state import Outputs, collect, outputs_of
+from jaxdecode._decoding.scheduler.drafting import propose
 from jaxdecode._decoding.scheduler.queue import Queue
 from jaxdecode._decoding.scheduler.rounds import Progress, Rounds
 from jaxdecode._decoding.scheduler.slots import Slots
@@ -46,7 +47,7 @@ from jaxdecode._lm.steps import Steps, unread_of
 class Outlook(NamedTuple):
     """What the host needs in order to choose the next step."""
 
-    size: Any  # the best, from 1
+    size: Any  # the best once all prompts are read, from 1
     active: Any  # rows that can read
     backlog: Any  # their unread tokens
     waiting: Any  # rows with no pages
@@ -102,10 +103,10 @@ class RunningBatch:
         """Seats the `rows` in the first of `slots`, where `sampler` has their options."""
         self._sampler = self._at_home(sampler)
         prompts = np.full((len(slots), self._sizes.longest_prompt), -1, np.int32)
-        keys = np.zeros((len(slots), len(rows[0].request.key)), np.uint32)
+        keys = np.zeros((len(slots), rows[0].request.key.size), np.uint32)
         limits, samples = np.zeros((2, len(slots)), np.int32)
         for i, (request, sample) in enumerate(rows):
-            prompts[i, -len(request.prompt) :], keys[i] = request.prompt, request.key
+            prompts[i, -len(request.prompt) :], keys[i] = request.prompt, np.asarray(request.key).ravel()
             limits[i], samples[i] = request.limit, -1 if request.num_samples is None else sample
         packed = Packed.of((slots, prompts, limits, keys, samples))
         self._at = self._call(_admit, packed)
@@ -143,8 +144,8 @@ class RunningBatch:
         paged, self._pool, reason = change(state, *args, **static)
         self._at = replaced(at, model_state=paged, state=replaced(at.state, finish_reason=reason))
 
-    def step(self, size: int) -> Report:
-        """Starts a step, and its report's journey to the host."""
+    def step(self, size: int) -> Packed:
+        """Starts a step, and its `Report`'s journey to the host."""
         sizes = self._sizes
         self._at, report = self._call(
             _step, self._pool.is_short, step=sizes.steps[size - 1], sizes=sizes
@@ -195,6 +196,20 @@ def _begin(
     at = Steps(rounds, sizes).take(sizes.steps[-1], sampler, at) if steps else at
     # Later programs consume the state, which must therefore hold no array of the user's.
     return replaced(at, draft_state=jax.tree.map(jnp.copy, at.draft_state)), pool
+
+
+def try_drafter(
+    model: Model, sampler: Sampler, drafter: Bound, outline: Outline, sizes: Sizes
+) -> None:
+    """Traces it for one request, so that a bad one raises before any step."""
+    sampler, sizes = replaced(sampler, num_samples=None), replaced(sizes, slots=1)
+
+    def drafts(key: Array) -> Array:
+        at, _ = _begin(model, sampler, drafter, key, outline=outline, sizes=sizes, steps=False)
+        own = _rounds(model, sampler, drafter).drafter
+        return propose(own, at.draft_state, sampler, at.state, None)[1]
+
+    jax.eval_shape(drafts, jax.random.key(0))
 
 
 _Pages = tuple[Paged, Pool, Array]  # and each row's finish reason
@@ -263,7 +278,7 @@ def _step(
     *,
     step: Step,
     sizes: Sizes,
-) -> tuple[Progress, Report]:
+) -> tuple[Progress, Packed]:
     steps, before = Steps(rounds, sizes), at.state.lengths
 
     def run(at: Progress, slots: Array) -> Progress:
@@ -277,7 +292,8 @@ def _step(
     new = jax.tree.map(lambda x: take(x, columns) if x.ndim > 1 else x, outputs_of(at.state))
     result = replaced(collect(sampler, new), cached_tokens=at.model_state.sequences.reused.clip(0))
     outlook = _outlook(steps, at, is_short, run_length)
-    return at, Report(result, jnp.stack([x.astype(jnp.int32) for x in outlook]))
+    report = Report(result, jnp.stack([x.astype(jnp.int32) for x in outlook]))
+    return at, Packed.of(report, on_device=True)
 
 
 def _outlook(steps: Steps, at: Progress, is_short: Array, run_length: int) -> Outlook:
@@ -289,7 +305,7 @@ def _outlook(steps: Steps, at: Progress, is_short: Array, run_length: int) -> Ou
         return paged.taken + lacking <= paged.spare
 
     return Outlook(
-        size=steps.choose(at, unread),
+        size=steps.choose(at, jnp.minimum(unread, 1)),
         active=(unread > 0).sum(),
         backlog=unread.sum(),
         waiting=(is_running(at.state.finish_reason) & (rows.held == 0)).sum(),

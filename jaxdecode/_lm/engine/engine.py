@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxdecode._core.checks import static_int
 from jaxdecode._core.options import options_of
+from jaxdecode._core.packed import Packed
 from jaxdecode._core.pytree import replaced
 from jaxdecode._core.types import Keys, PyTree, TokenIds
 from jaxdecode._decoding.sampler.sampler import Sampler
@@ -18,14 +19,14 @@ from jaxdecode._decoding.scheduler.rounds import check_sampler
 from jaxdecode._decoding.stages.protocol import Batch
 from jaxdecode._lm.causal_lm import CausalLM
 from jaxdecode._lm.engine import requests
-from jaxdecode._lm.engine.batch import Outlook, Report, RunningBatch
+from jaxdecode._lm.engine.batch import Outlook, Report, RunningBatch, try_drafter
 from jaxdecode._lm.engine.parts import Plan
 from jaxdecode._lm.engine.requests import Request
 from jaxdecode._lm.engine.slot_sampler import SlotSampler
 from jaxdecode._lm.engine.updates import Row, Rows, Update
 from jaxdecode._lm.engine.vetting import vet
 from jaxdecode._lm.engine.weights import in_place_of
-from jaxdecode._lm.mirror import draft_token_bytes
+from jaxdecode._lm.mirror import draft_token_bytes, mirror_of
 from jaxdecode._lm.outline import Outline
 from jaxdecode._lm.sizes import Sizes
 from jaxdecode._lm.turns import Outset
@@ -99,6 +100,8 @@ class Engine:
         self._defaults = requests.read_options(sampler, own, self._alone.logits_width)
         requests.read_samples(sampler.num_samples)
         jax.eval_shape(lambda: sampler._begin(self._alone))
+        if drafter is not None and mirror_of(drafter) is None:
+            try_drafter(self._model, sampler, self._drafter, self._outline, self._sizes)
         self._slot_sampler = SlotSampler(sampler, self._defaults, slots)
         self._rows = Rows(sampler, slots, self._vocabulary)
 
@@ -106,8 +109,8 @@ class Engine:
         self._submitted = self._queued = 0  # requests, and samples with no slot
         self._waiting: collections.OrderedDict[int, Request] = collections.OrderedDict()
         self._batch: RunningBatch | None = None
-        self._ahead: Report | None = None  # of a step that has started, and was not asked for yet
-        self._outlook: Outlook | None = None  # None if the next step must begin with a turn
+        self._ahead: Packed | None = None  # of a step that has started, and was not asked for yet
+        self._outlook: Outlook | None = None  # None until the report of a turn's step is read
         self._taken = 0  # slots, at the last turn
         self._has_cancelled = False  # a row, since then
         # False while the device's state is changing, and so after an error or an interrupt.
@@ -198,24 +201,43 @@ class Engine:
         if not self._is_sound:
             self._drop_batch()
         self._is_sound = False
-        report = jax.tree.map(np.asarray, self._next_report())
-        self._outlook = Outlook(*report.outlook.tolist())
-        updates = self._rows.read(report.new)
+        packed = self._ahead or self._start_step()
+        self._ahead, served = None, self._rows.running
+        has_turned = self._run_ahead()
+        report: Report = jax.tree.map(np.asarray, packed).unpack()
+        self._outlook = None if has_turned else Outlook(*report.outlook.tolist())
+        updates = self._rows.read(report.new, served)
         if not self._rows.seated:
             self._ahead = self._outlook = None
         self._is_sound = True
         return updates
 
-    def _next_report(self) -> Report:
-        ahead, self._ahead = self._ahead, None
+    def _start_step(self) -> Packed:
         batch, outlook = self._batch, self._outlook
         if batch is None or outlook is None or self._needs_turn(outlook):
-            return ahead or self._turn_and_step()
-        report = ahead or batch.step(outlook.size)
-        # The device goes on while the host and its caller handle this step's updates.
-        if outlook.backlog == outlook.active and outlook.safe_steps > 1:
-            self._ahead = batch.step(outlook.size)
-        return report
+            return self._turn_and_step()
+        return batch.step(self._size(outlook, outlook.active))
+
+    def _run_ahead(self) -> bool:
+        """Starts a second step, so that the device goes on while the host and its caller work.
+
+        The outlook is from before the first. Gives whether a turn came between the two.
+        """
+        batch, outlook = self._batch, self._outlook
+        if batch is None or outlook is None:
+            return False
+        if not self._needs_turn(outlook):
+            if outlook.safe_steps > 1:
+                self._ahead = batch.step(self._size(outlook, self._sizes.steps[-1].places))
+        # A sampler that grows goes on from the host's tokens, which lack the first step's.
+        elif not self._slot_sampler.has_grown:
+            self._ahead = self._turn_and_step()
+            return True
+        return False
+
+    def _size(self, outlook: Outlook, read: int) -> int:
+        """The step that reads prompts, unless the backlog is at most `read` tokens."""
+        return len(self._sizes.steps) if outlook.backlog > read else outlook.size
 
     def _drop_batch(self) -> None:
         """The host has all that is needed to make it again."""
@@ -230,7 +252,7 @@ class Engine:
         outset = Outset(self._taken, outlook.waiting, self._queued, is_short)
         return bool(outset.can_start(live, outlook.backlog, self._sizes))
 
-    def _turn_and_step(self) -> Report:
+    def _turn_and_step(self) -> Packed:
         """Frees the pages of rows that ended, seats waiting ones and assigns pages."""
         rows, outlook = self._rows, self._outlook
         batch = self._batch = self._batch or self._new_batch()
@@ -247,10 +269,10 @@ class Engine:
         if free:
             self._admit(batch, free)
         batch.assign()
-        self._taken, self._has_cancelled = len(rows.seated), False
+        self._taken, self._has_cancelled, self._outlook = len(rows.seated), False, None
         if outlook is None or outlook.waiting or free:
             return batch.step(len(self._sizes.steps))
-        return batch.step(outlook.size)
+        return batch.step(self._size(outlook, outlook.active))
 
     def _empty_batch(self) -> RunningBatch:
         key = jax.random.key(0, impl=self._keys.kind)

@@ -10,6 +10,7 @@ import numpy as np
 from jaxdecode._core.checks import as_int32, static_int
 from jaxdecode._core.options import options_of
 from jaxdecode._core.pytree import replaced
+from jaxdecode._core.types import AnyArray
 from jaxdecode._decoding import arguments
 from jaxdecode._decoding.sampler.sampler import Sampler
 from jaxdecode._decoding.stages.processors import as_processors
@@ -27,7 +28,7 @@ class Request:
 
     Attributes:
         limit: The most tokens that a sample stores.
-        key: Its words.
+        key: Its words, which may still be on their way from the device.
         options: Those that it sets, in NumPy and with no axis for entries.
         parts: For each of `FIELDS` that it sets.
         markers: The strings around its tool calls.
@@ -37,7 +38,7 @@ class Request:
     number: int
     prompt: np.ndarray
     limit: int
-    key: np.ndarray
+    key: AnyArray
     num_samples: int | None
     options: dict[str, Any]
     parts: dict[str, Placed]
@@ -69,16 +70,16 @@ class KeySource:
         self.kind: Any = None
         self._size, self._random = 0, np.random.default_rng()
 
-    def words(self, key: Any) -> np.ndarray:
+    def words(self, key: Any) -> AnyArray:
         if key is None:
-            size = self._size or len(self.words(jax.random.key(0)))
+            size = self._size or self.words(jax.random.key(0)).size
             return self._random.integers(2**32, size=size, dtype=np.uint32)
         key = arguments.as_keys(key, 1)
-        words, kind = np.array(jax.random.key_data(key)).reshape(-1), jax.random.key_impl(key)
+        words, kind = jax.random.key_data(key), jax.random.key_impl(key)
         if self._size and kind != self.kind:
             raise TypeError(f"key must be of the first request's kind, {self.kind}, got {kind}")
-        self.kind, self._size = kind, len(words)
-        return words
+        self.kind, self._size = kind, words.size
+        return jax.copy_to_host_async(words)
 
 
 def read_samples(value: Any) -> int | None:

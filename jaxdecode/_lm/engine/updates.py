@@ -79,16 +79,17 @@ class Rows:
             stream.add(self._records["tokens"][slot, : self.lengths[slot]].tolist())
             self._streams[slot] = stream
 
-    def read(self, new: Generation) -> list[Update]:
-        """Takes a `Report.new`, and empties the slots whose samples have ended."""
-        gains = np.where(self.running, new.lengths - self.lengths, 0)
+    def read(self, new: Generation, served: np.ndarray) -> list[Update]:
+        """Takes a `Report.new` for the `served` slots, and empties those whose samples ended."""
+        gains = np.where(served, new.lengths - self.lengths, 0)
         slots, offsets = np.nonzero(np.arange(new.tokens.shape[1]) < gains[:, None])
         columns = self.lengths[slots] + offsets
         for name, records in self._records.items():
             records[slots, columns] = getattr(new, name)[slots, offsets]
 
         updates, staying = [], {}
-        ids, counts, reasons = new.tokens.tolist(), gains.tolist(), new.finish_reason.tolist()
+        ids, counts = new.tokens.tolist(), gains.tolist()
+        reasons = np.where(served, new.finish_reason, 0).tolist()
         for slot, row in self.seated.items():
             tokens, stream, result = ids[slot][: counts[slot]], self._streams.get(slot), None
             if reason := reasons[slot]:
