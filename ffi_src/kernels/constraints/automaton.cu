@@ -11,7 +11,8 @@ namespace jaxdecode {
 namespace {
 
 using automaton::Items, automaton::NoItems;
-using automaton::kAdvanceBlock, automaton::kMaskBlock, automaton::kWordsInFlight;
+using automaton::kAdvanceBlock, automaton::kMaskBlock, automaton::kQueued,
+    automaton::kWordsInFlight;
 
 template <typename Set>
 __device__ __forceinline__ automaton::Row<Set> FindRow(const AutomatonArgs& args, uint32_t row) {
@@ -53,14 +54,26 @@ __global__ void __launch_bounds__(kMaskBlock, kBlocksPerSm<Set>)
     for (int i = 0; i < kWordsInFlight; ++i) sure[i] = plan.Sure(first + base + i * kMaskBlock);
     for (int i = 0; i < kWordsInFlight; ++i) part[base + i * kMaskBlock] = sure[i];
   }
-  __syncthreads();
 
-  for (int i = thread; i < plan.list_size; i += kMaskBlock) {
-    const int token = plan.Listed(i);
-    if (owns(token) && row.Take(token).state > automaton::kEnded) {
-      atomicOr(&part[token / 32 - first], 1u << token % 32);
+  // The part's listed tokens are queued first, or most lanes would idle through each walk.
+  __shared__ int queue[kQueued], queued;
+  for (int base = 0; base < plan.list_size; base += kQueued) {
+    if (thread == 0) queued = 0;
+    __syncthreads();
+    for (int i = base + thread; i < min(base + kQueued, plan.list_size); i += kMaskBlock) {
+      if (const int token = plan.Listed(i); owns(token)) queue[atomicAdd(&queued, 1)] = token;
     }
+    __syncthreads();
+    for (int i = thread, count = queued; i < count; i += kMaskBlock) {
+      const int token = queue[i];
+      if (row.Take(token).state > automaton::kEnded) {
+        atomicOr(&part[token / 32 - first], 1u << token % 32);
+      }
+    }
+    __syncthreads();
   }
+  if (plan.list_size <= 0) __syncthreads();
+
   // A warp reads 32 words, and then takes those that have a token in doubt one by one.
   for (int base = thread / kLanes * kLanes; plan.HasDoubts() && base < size; base += kMaskBlock) {
     const int lane = thread % kLanes;

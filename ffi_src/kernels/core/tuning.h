@@ -154,6 +154,7 @@ constexpr int kMaskBlock = 256, kAdvanceBlock = 128;
 // A block's part of a mask is at most this long, and shorter where that is needed to fill the card.
 constexpr int kPartWords = 6144;
 constexpr int kWordsInFlight = 8;  // a thread's, of the sure tokens
+constexpr int kQueued = 2048;      // listed tokens that a block looks through at a time
 constexpr int kBlocksPerSm = 3;
 
 }  // namespace automaton
