@@ -24,6 +24,7 @@ from jaxdecode.drafters import DraftModel
 
 LOOKUP_DRAFTS, MAX_MATCH, MODEL_DRAFTS = 8, 8, 4
 UNMATCHED = "no draft accepted"
+_QUEUE = 256
 _SHIFT = 1009  # between the ids of a transcript and those of its next repeat
 
 
@@ -69,6 +70,11 @@ def batches(rows: Rows, size: int, vocab: int) -> list[Rows]:
     return [Rows(*(x[i : i + size] for x in whole)) for i in range(0, len(index), size)]
 
 
+def _cut(rows: Rows, lengths: np.ndarray | int) -> Rows:
+    is_kept = np.arange(rows.outputs.shape[1]) < np.reshape(lengths, (-1, 1))
+    return rows._replace(outputs=np.where(is_kept, rows.outputs, -1))
+
+
 def _sure(rows: Rows, logits: Array, state: jd.SamplerState) -> Array:
     """The draft model has fewer logits than its target, so its own end in padding."""
     at = state.request, state.lengths
@@ -76,44 +82,56 @@ def _sure(rows: Rows, logits: Array, state: jd.SamplerState) -> Array:
     return jnp.where(jnp.arange(logits.shape[1]) == tokens[:, None], 100, logits)
 
 
-@jax.jit
-def replay(lm: jd.CausalLM, drafter: jd.drafters.Drafter | None, rows: Rows) -> jd.Generation:
+@functools.partial(jax.jit, static_argnames="slots")
+def replay(
+    lm: jd.CausalLM, drafter: jd.drafters.Drafter | None, rows: Rows, slots: int | None
+) -> jd.Generation:
     sampler = jd.Sampler(
         max_new_tokens=rows.outputs.shape[1],
         max_lengths=(rows.outputs >= 0).sum(1),
         processor=functools.partial(_sure, rows),
         **record_transcripts.FILTERS,
     )
-    return lm.generate(sampler, rows.prompts, key=jax.random.key(0), drafter=drafter)
+    return lm.generate(sampler, rows.prompts, key=jax.random.key(0), drafter=drafter, slots=slots)
 
 
 def _compare(
-    name: str, model: Model, drafter: jd.drafters.Drafter, kind: str, parts: list[Rows]
+    name: str,
+    model: Model,
+    drafter: jd.drafters.Drafter,
+    kind: str,
+    parts: list[Rows],
+    slots: int | None = None,
 ) -> Iterator[dict]:
-    """Prefill is what a run for one token takes with no drafter. Times are given without it too."""
+    """Each part is a batch, or with `slots` a queue.
+
+    A batch's times leave out the prefill, which is a run for one token with no drafter.
+    """
     seconds, calls = np.zeros(3), np.zeros(3, int)
+    warm_up = _cut(parts[0], (parts[0].outputs >= 0).sum(1) // 8) if slots else parts[0]
     for each in (drafter, None):
-        jax.block_until_ready(replay(model.lm, each, parts[0]))
+        jax.block_until_ready(replay(model.lm, each, warm_up, slots))
     for rows in parts:
-        firsts = np.where(np.arange(rows.outputs.shape[1]), -1, rows.outputs)
-        jobs = [(drafter, rows), (None, rows), (None, rows._replace(outputs=firsts))]
+        jobs = [(drafter, rows), (None, rows)] + ([] if slots else [(None, _cut(rows, 1))])
         outs: list[jd.Generation] = []
 
         def run(each: jd.drafters.Drafter | None, rows: Rows, outs: list = outs) -> None:
-            outs.append(jax.block_until_ready(replay(model.lm, each, rows)))
+            outs.append(jax.block_until_ready(replay(model.lm, each, rows, slots)))
 
         runs = [functools.partial(run, each, jax.device_put(own)) for each, own in jobs]
-        seconds += timing.seconds_in_turns(runs, 3 if len(parts) < 4 else 1)
+        repeats = 1 if slots or len(parts) > 3 else 3
+        seconds[: len(jobs)] += timing.seconds_in_turns(runs, repeats)
+        calls[: len(jobs)] += [int(out.model_calls) for out in outs[: len(jobs)]]
         for out, (_, own) in zip(outs, itertools.cycle(jobs)):
             np.testing.assert_array_equal(out.targets, own.outputs, err_msg=f"{name}, {kind}")
-        calls += [int(out.model_calls) for out in outs[:3]]
     if kind == UNMATCHED and calls[0] < calls[1]:
         raise AssertionError(f"{name}: a draft was accepted where none should be")
-    tokens = sum(int((rows.outputs[:, 1:] >= 0).sum()) for rows in parts)
+    tokens = sum(int((rows.outputs >= 0).sum()) for rows in parts)
     times, steps = seconds[:2] - seconds[2], calls[:2] - calls[2]
     extras = [{"tokens_a_call": steps[1] / steps[0], "with_prefill": seconds[1] / seconds[0]}, {}]
+    case = f"{kind}, a queue in {slots} slots" if slots else f"{kind}, batch {len(rows.prompts)}"
     for contender, time, extra in zip(_contenders("no drafter"), times, extras, strict=True):
-        row = {"op": name, "case": f"{kind}, batch {len(parts[0].prompts)}", "contender": contender}
+        row = {"op": name, "case": case, "contender": contender}
         yield row | {"us": time / tokens * 1e6, "tokens_per_s": tokens / time} | extra
 
 
@@ -129,6 +147,10 @@ def _replays(tiny: bool) -> Iterator[dict]:
         for kind, rows in kinds.items():
             if size > 1 or "rollouts" not in kind:
                 yield from _compare("Lookup, 1B", model, lookup, kind, batches(rows, size, vocab))
+    for slots in () if tiny else (16, 64):
+        for kind in (kind for kind in kinds if kind not in ("open text", UNMATCHED)):
+            queue = batches(kinds[kind], _QUEUE, vocab)
+            yield from _compare("Lookup, 1B", model, lookup, kind, queue, slots)
 
     draft = models.seeded_llama(small | {"vocab_size": vocab}, dtype)
     model, drafter = (
