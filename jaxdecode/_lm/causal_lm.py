@@ -128,7 +128,8 @@ class CausalLM:
             raise ValueError("drafter needs a Sampler, since a BeamSearch takes no drafts")
         num_drafts = None if drafter is None else check_drafter(drafter, "admit")
         model, reports = self._model, Reports.of(on_finish, progress)
-        ids = _as_queue(_as_texts("prompts", prompts))
+        # A drafter with a cache of its own has sized it for the prompts as they are.
+        ids = _as_queue(_as_texts("prompts", prompts), getattr(drafter, "prefill_fn", None) is None)
         padding = Padding.of(ids, (strategy, key, drafter))
         slots = choose_slots(strategy, padding.size, slots)
 
@@ -207,11 +208,11 @@ def _as_whole_texts(tokens: Prompts) -> AnyArray:
     return ids
 
 
-def _as_queue(ids: AnyArray) -> AnyArray:
+def _as_queue(ids: AnyArray, may_pad: bool) -> AnyArray:
     """Every device has the whole queue. Outside `jit`, L is padded to a power of two."""
     if not isinstance(ids, jax.core.Tracer):
         ids = arguments.on_host(ids)
     if isinstance(ids, Array):
         return placement.call_placed(jnp.asarray, jax.sharding.PartitionSpec(), ids)
-    added = (1 << (ids.shape[1] - 1).bit_length()) - ids.shape[1]
+    added = (1 << (ids.shape[1] - 1).bit_length()) - ids.shape[1] if may_pad else 0
     return np.pad(ids, [(0, 0), (added, 0)], constant_values=-1)

@@ -22,11 +22,11 @@ from jaxdecode._decoding.scheduler.rounds import Progress, take_some, usable_dra
 from jaxdecode._lm.mirror import Mirror, mirror_of
 from jaxdecode._lm.sizes import Step
 
-# A draft model's cost beside its target's. A smaller one is bound by its launches, and is not much
-# cheaper than this.
-_DRAFT_MODEL = 0.2
+# A draft model's cost beside its target's. A small one is bound by its launches, and costs about a
+# quarter. It is charged more, since a batch waits for the row that gains least from a further call.
+_DRAFT_MODEL = 0.3
 # It must also read every prompt, so its drafts have to gain this much before they are worth making.
-_MARGIN = 1.1
+_MARGIN = 1.05
 _HORIZON = 128  # a row is taken to have at most so many tokens left
 # Changing size costs time too, so a size is charged this share of its distance from the last.
 _INERTIA = 0.2

@@ -11,11 +11,18 @@ from support.small_lm import V, assert_same, padded, texts, unpaged
 
 import jaxdecode as jd
 from jaxdecode._decoding.scheduler.odds import Odds
+from jaxdecode._lm import sizes
 from jaxdecode.drafters import DraftModel, Lookup
 
 LM, KEY = small_lm.small_lm(), jax.random.key(0)
 T, GREEDY = 81, jd.Sampler(max_new_tokens=81, temperature=0, frequency_penalty=1)
 STEPS = []
+
+
+@pytest.fixture
+def cpu_sizes(monkeypatch):
+    """For tests that count the steps of each size."""
+    monkeypatch.setattr(sizes, "_ACCELERATOR", sizes._CPU)
 
 
 def counting(params, tokens, positions, cache):
@@ -60,7 +67,7 @@ def test_a_request_drafts_from_an_ended_one_with_its_prompt():
 
 
 @pytest.mark.slow
-def test_a_model_that_drafts_for_itself_is_always_right():
+def test_a_model_that_drafts_for_itself_is_always_right(cpu_sizes):
     """Even after prompts that it shares, or that part inside a page, and in pages used before."""
     a, b = texts(150, 100)
     prompts, sampler = [a, [*a[:100], 1], b, a], jd.Sampler(max_new_tokens=T, num_samples=2)
@@ -97,7 +104,7 @@ def by_step(logits, state):
 
 
 @pytest.mark.slow
-def test_a_step_widens_only_for_drafts_that_are_right_and_narrows_as_rows_end():
+def test_a_step_widens_only_for_drafts_that_are_right_and_narrows_as_rows_end(cpu_sizes):
     budgets = np.where(np.arange(32) < 2, T, 40)
     sampler = jd.Sampler(max_new_tokens=T, max_lengths=budgets, processor=by_step)
     prompts = texts(*[3] * 32)
@@ -134,6 +141,14 @@ def test_a_draft_model_that_is_wrong_rests():
     assert_same(LM.generate(sampler, prompts, drafter=drafter), unpaged(sampler, prompts))
     jax.effects_barrier()
     assert 4 <= len(STEPS) < T // 3
+
+
+def test_a_drafter_with_its_own_cache_gets_the_prompts_unpadded():
+    def prefill_fn(prompts):
+        raise LookupError(prompts.shape[1])
+
+    with pytest.raises(LookupError, match="5"):
+        LM.generate(GREEDY, texts(5, 5), drafter=DraftModel(print, prefill_fn=prefill_fn))
 
 
 def after(odds, matches, right):
