@@ -33,6 +33,7 @@ class Step(NamedTuple):
     rows: int
     places: int
     reads_prompts: bool
+    extra_draws: int = 0  # for drafts, in a step that reads prompts
 
     @classmethod
     def wide(cls, slots: int, tokens: int) -> "Step":
@@ -42,7 +43,7 @@ class Step(NamedTuple):
     @property
     def draws(self) -> int:
         """How many of its places get logits."""
-        return self.rows if self.reads_prompts else self.places
+        return self.rows + self.extra_draws if self.reads_prompts else self.places
 
     @property
     def cost(self) -> int:
@@ -114,6 +115,10 @@ class Sizes:
         if num_drafts:
             cheap = max(4 * platform.fewest, min(4 * slots, platform.places // 2))
             steps.append(Step(slots, min(max(cheap, 2 * slots), slots * (1 + num_drafts)), False))
+            # In a queue most steps may read a prompt. A few more logits cost those next to nothing.
+            wide = wide._replace(
+                extra_draws=max(min(steps[-1].places, wide.places // 4) - slots, 0)
+            )
         pages, seekers = _pages(cache_tokens) + spare, min(slots, platform.seekers)
         return cls(
             slots, cache_tokens, pages, most_pages, length, (*steps, wide), seekers, reserves

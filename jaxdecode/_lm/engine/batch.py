@@ -106,7 +106,10 @@ class RunningBatch:
         keys = np.zeros((len(slots), rows[0].request.key.size), np.uint32)
         limits, samples = np.zeros((2, len(slots)), np.int32)
         for i, (request, sample) in enumerate(rows):
-            prompts[i, -len(request.prompt) :], keys[i] = request.prompt, np.asarray(request.key).ravel()
+            prompts[i, -len(request.prompt) :], keys[i] = (
+                request.prompt,
+                np.asarray(request.key).ravel(),
+            )
             limits[i], samples[i] = request.limit, -1 if request.num_samples is None else sample
         packed = Packed.of((slots, prompts, limits, keys, samples))
         self._at = self._call(_admit, packed)
