@@ -46,6 +46,7 @@ SCHEMA = {
         "additionalProperties": False,
     },
 }
+SET = {"type": "array", "items": {"type": "string"}, "uniqueItems": True, "minItems": 60}
 WORDS = {"type": "array", "items": {"type": "string", "maxLength": 8}, "uniqueItems": True}
 SETS = {"type": "array", "items": WORDS | {"minItems": 20}, "minItems": 8}
 PATTERN = "([a-z]{1,12} ){200}"
@@ -57,11 +58,15 @@ term: /[0-9]{1,4}/ | /[a-z]{1,8}/ | "(" sum ")"
 SCHEMA_STEPS, GRAMMAR_STEPS, ITEM_LENGTH = 128, 32, 8
 BATCHES = (1, 32, 256)
 _TIMED_RUNS = 9
+# A special token of the tokenizer, which stands for `<tool_call>`. Noise alone would not write it.
+_MARKER, _MARKER_ID = "<|padding|>", 1
 
 
 def _runner(strategy: Any, batch: int, calls: int) -> Callable[[], object]:
     """A run that queues `calls` generations, so that the device does not wait for Python."""
     logits = jax.random.normal(jax.random.key(0), (batch, WIDTH), jnp.bfloat16)
+    if getattr(strategy.constraint, "_markers", [None])[0] == _MARKER:
+        logits = logits.at[:, _MARKER_ID].set(8)
     strategy, key = jax.device_put(strategy), jax.random.key(1)
 
     @jax.jit
@@ -134,10 +139,13 @@ def tool_definitions(count: int) -> list[dict]:
 
 def _tools(tokenizer: Any, sampler: Callable[..., Any], case: str) -> Iterator[dict]:
     definitions = tool_definitions(50)
-    free = Tools(definitions, tokenizer)
-    # A bias on the tokens of `begin` would slow the sampler. Noise soon writes this one.
-    calling = Tools(definitions, tokenizer, begin="e")
-    own = {"no constraint": None, "50 Tools, free text": free, "50 Tools, in calls": calling}
+    own = {
+        "no constraint": None,
+        "50 Tools, free text": Tools(definitions, tokenizer),
+        "50 Tools, in calls": Tools(definitions, tokenizer, begin=_MARKER),
+        # The worst case: thousands of tokens could begin a call, and each must be walked.
+        "50 Tools, begun by one letter": Tools(definitions, tokenizer, begin="e"),
+    }
     samplers = {n: sampler(max_new_tokens=SCHEMA_STEPS, constraint=c) for n, c in own.items()}
     yield from _compare(f"{case}, tools", samplers, batch=32, calls=4)
 
@@ -150,7 +158,8 @@ def _text_constraints(tokenizer: Any, sampler: Callable[..., Any], case: str) ->
     stops = StopStrings(["\n\nQuestion:", "Observation:", "</answer>"], tokenizer)
     on_device = {
         "JsonSchema and eos_id": {"constraint": schema, "eos_id": 0},
-        "JsonSchema, sets": {"constraint": JsonSchema(SETS, tokenizer)},
+        "JsonSchema, a set": {"constraint": JsonSchema(SET, tokenizer)},
+        "JsonSchema, sets of short strings": {"constraint": JsonSchema(SETS, tokenizer)},
         "After, a string": {"constraint": After("</think>", schema, max_tokens=32)},
         "After, JsonSchema": {"constraint": After([1, 2], schema, max_tokens=32)},
         "StopStrings": {"constraint": stops},
