@@ -321,6 +321,19 @@ def test_a_bad_request_raises_and_disturbs_no_other():
     assert_served(streams, good, alone(ENDLESS, [4, 5], KEY))
 
 
+def test_a_key_that_is_gone_costs_only_its_request():
+    engine, gone, reused = served.engine(ENDLESS), jax.random.key(1), np.uint32([0, 3])
+    engine.submit([1], key=gone)
+    good = engine.submit([4, 5], key=reused)
+    gone.delete()
+    reused[:] = 7
+    with pytest.raises(ValueError, match="request 0 is cancelled: its key"):
+        engine.step()
+    streams = Streams().finish(engine)
+    assert list(streams) == [(good, 0)]
+    assert_served(streams, good, alone(ENDLESS, [4, 5], KEY))
+
+
 def test_a_request_must_fit_the_pool():
     engine = served.engine(cache_tokens=T + 8)
     engine.submit([1] * 9)

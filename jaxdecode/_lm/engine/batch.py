@@ -108,7 +108,7 @@ class RunningBatch:
         for i, (request, sample) in enumerate(rows):
             prompts[i, -len(request.prompt) :], keys[i] = (
                 request.prompt,
-                np.asarray(request.key).ravel(),
+                request.key,
             )
             limits[i], samples[i] = request.limit, -1 if request.num_samples is None else sample
         packed = Packed.of((slots, prompts, limits, keys, samples))

@@ -108,6 +108,7 @@ class Engine:
         self._keys = requests.KeySource()
         self._submitted = self._queued = 0  # requests, and samples with no slot
         self._waiting: collections.OrderedDict[int, Request] = collections.OrderedDict()
+        self._new: dict[int, Request] = {}  # since the last step
         self._batch: RunningBatch | None = None
         self._ahead: Packed | None = None  # of a step that has started, and was not asked for yet
         self._outlook: Outlook | None = None  # None until the report of a turn's step is read
@@ -175,7 +176,7 @@ class Engine:
         placed = {field: plan.placed for field, plan in plans.items()}
         markers = requests.markers_of(options.get("constraint", sampler.constraint))
         request = Request(self._submitted, ids, limit, words, samples, own, placed, stops, markers)
-        self._waiting[request.number] = request
+        self._waiting[request.number] = self._new[request.number] = request
         self._submitted, self._queued = self._submitted + 1, self._queued + request.width
         return request.number
 
@@ -184,6 +185,7 @@ class Engine:
         number = static_int("request", request, 0)
         if number >= self._submitted:
             raise ValueError(f"request must be a number that submit gave, got {number}")
+        self._new.pop(number, None)
         if (waiting := self._waiting.pop(number, None)) is not None:
             self._queued -= waiting.width - waiting.started
         for slot, row in list(self._rows.seated.items()):
@@ -198,6 +200,7 @@ class Engine:
         """
         if not self.busy:
             return []
+        self._fetch_keys()
         if not self._is_sound:
             self._drop_batch()
         self._is_sound = False
@@ -211,6 +214,17 @@ class Engine:
             self._ahead = self._outlook = None
         self._is_sound = True
         return updates
+
+    def _fetch_keys(self) -> None:
+        for number, request in list(self._new.items()):
+            if isinstance(request.key, jax.Array) and request.key.is_deleted():
+                self.cancel(number)
+                raise ValueError(
+                    f"request {number} is cancelled: its key was donated or deleted before the "
+                    "next step"
+                )
+            request.key = np.array(request.key).ravel()
+        self._new.clear()
 
     def _start_step(self) -> Packed:
         batch, outlook = self._batch, self._outlook

@@ -28,7 +28,7 @@ class Request:
 
     Attributes:
         limit: The most tokens that a sample stores.
-        key: Its words, which may still be on their way from the device.
+        key: Its words. Until the next step they may be on their way from the device.
         options: Those that it sets, in NumPy and with no axis for entries.
         parts: For each of `FIELDS` that it sets.
         markers: The strings around its tool calls.
@@ -74,11 +74,12 @@ class KeySource:
         if key is None:
             size = self._size or self.words(jax.random.key(0)).size
             return self._random.integers(2**32, size=size, dtype=np.uint32)
-        key = arguments.as_keys(key, 1)
+        key = arguments.as_keys(key.copy() if isinstance(key, np.ndarray) else key, 1)
         words, kind = jax.random.key_data(key), jax.random.key_impl(key)
         if self._size and kind != self.kind:
             raise TypeError(f"key must be of the first request's kind, {self.kind}, got {kind}")
         self.kind, self._size = kind, words.size
+        # Waiting for a GPU would take longer than all the rest of a `submit`.
         return jax.copy_to_host_async(words)
 
 
