@@ -23,10 +23,9 @@ from jaxdecode._lm.mirror import Mirror, mirror_of
 from jaxdecode._lm.sizes import Step
 
 # A draft model's cost beside its target's. A small one is bound by its launches, and costs about a
-# quarter. It is charged more, since a batch waits for the row that gains least from a further call.
+# quarter. It is charged more, since it must read the prompts too, and since a batch waits for the
+# row that gains least from a further call.
 _DRAFT_MODEL = 0.3
-# It must also read every prompt, so its drafts have to gain this much before they are worth making.
-_MARGIN = 1.05
 _HORIZON = 128  # a row is taken to have at most so many tokens left
 # Changing size costs time too, so a size is charged this share of its distance from the last.
 _INERTIA = 0.2
@@ -74,12 +73,13 @@ class DraftingSteps:
         cost = (costs + _INERTIA * abs(draws - odds.places.astype(jnp.float32)))[:, None]
         if self._mirror is None:
             gains = gains.sum((1, 2))[:, None]
+            cost += np.array([[s.widening] for s in steps], np.float32)
         else:
             gains = jnp.pad(gains.sum(1).cumsum(1), [(0, 0), (1, 0)])
             gains *= np.array([[not step.reads_prompts] for step in steps], np.float32)
             calls = np.array([_DRAFT_MODEL * s.for_draft_model.cost for s in steps], np.float32)
             cost += np.outer(calls, np.arange(gains.shape[1], dtype=np.float32))
-            with_drafts = _MARGIN * cost + (1 + gains) * self._debt(at)
+            with_drafts = cost + (1 + gains) * self._debt(at)
             cost = jnp.concatenate([cost[:, :1], with_drafts[:, 1:]], 1)
         return jnp.where((rows <= draws)[:, None], (1 + gains) / cost, 0)
 

@@ -26,7 +26,7 @@ class _Platform(NamedTuple):
     overhead: int
 
 
-_CPU, _ACCELERATOR = _Platform(32, 128, 8, 8, 32), _Platform(512, 512, 16, 32, 384)
+_CPU, _ACCELERATOR = _Platform(32, 128, 8, 8, 32), _Platform(512, 512, 16, 32, 512)
 
 
 class Step(NamedTuple):
@@ -49,6 +49,11 @@ class Step(NamedTuple):
     def cost(self) -> int:
         """In places."""
         return _platform().overhead + self.places
+
+    @property
+    def widening(self) -> int:
+        """What more places than rows add to `cost`, however few they are."""
+        return _platform().overhead // 16 if self.places > self.rows else 0
 
     @property
     def for_draft_model(self) -> "Step":

@@ -17,8 +17,8 @@ from jaxdecode._decoding.rows import gather_rows
 
 _MATCHES, _GRADES = 8, 16  # any higher counts as the highest
 _HOPE = 0.9  # the share of drafts that are taken to be right, before any has been tried
-# How many tries a guess counts for. A draft model that rests learns nothing, so a few wrong drafts
-# must not stop it.
+# How many tries a guess counts for, where there are no matches. A draft model that rests learns
+# nothing, so a few wrong drafts must not stop it.
 _TRUST = 8
 # What a step keeps of a grade's record, if it adds to it and if not. An old record fades, so that
 # drafts which were given up are tried again.
@@ -115,10 +115,12 @@ def _grades(matches: Array, count: int) -> Array:
 
 
 def _chances(tried: Array, right: Array, shape: tuple[int, ...]) -> Array:
-    guess = (right[-1] + _TRUST * _HOPE) / (tried[-1] + _TRUST)
-    if shape[0] > 1:  # Until a grade has a record, a longer match is likelier.
+    has_matches = shape[0] > 1
+    trust = 1 if has_matches else _TRUST
+    guess = (right[-1] + trust * _HOPE) / (tried[-1] + trust)
+    if has_matches:  # Until a grade has a record, a higher one is likelier.
         guess = 1 - (1 - guess) ** (1 + lax.iota(jnp.float32, _GRADES))
-    rates = jnp.minimum((right[:-1] + _TRUST * guess) / (tried[:-1] + _TRUST), 1)
+    rates = jnp.minimum((right[:-1] + trust * guess) / (tried[:-1] + trust), 1)
     each = gather_rows(rates, _grades(lax.iota(jnp.int32, shape[0]), shape[1]))
     so_far = lax.iota(jnp.int32, shape[1])[None] <= lax.iota(jnp.int32, shape[1])[:, None]
     return jnp.where(so_far[None], each[:, None], 1).prod(2)
