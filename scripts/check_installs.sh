@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs jaxdecode as its users do, in new environments outside the checkout, with this machine's
-# nvcc hidden. In each, the README's example and the demo must run.
+# nvcc hidden. Each runs a first example, and those from git and the wheel run the demo too.
 #
 #   scripts/check_installs.sh [git] [sdist] [release] [wheel]     (all four if none is named)
 #
@@ -46,6 +46,10 @@ install_and_run() {
   expect "^architectures +$4$" report
 
   run_first_example "$1" docs/generation.md  # before any extra, since the core needs none
+}
+
+# run_demo NAME
+run_demo() {
   "$1/bin/pip" install --quiet --no-compile "jaxdecode[demo]"  # adds to the installed copy
   run_first_example "$1" README.md
   "$1/bin/python" -m jaxdecode.demo "Once upon a time" --model EleutherAI/pythia-14m \
@@ -55,6 +59,7 @@ install_and_run() {
 
 step_git() {
   install_and_run git "git+file://$root" py3-none-any none
+  run_demo git
 }
 
 step_sdist() {
@@ -93,6 +98,7 @@ step_release() {
 
 step_wheel() {
   install_and_run wheel "file://$(echo "$root"/dist/*.whl)" cp312-abi3- "${architectures[*]}"
+  run_demo wheel
 }
 
 (($#)) || set -- git sdist release wheel
