@@ -312,6 +312,8 @@ def test_a_bad_request_raises_and_disturbs_no_other():
     for given, message in BAD:
         with pytest.raises((TypeError, ValueError), match=message):
             engine.submit(**{"prompt": [1]} | given)
+    with pytest.raises(TypeError, match="key must not be traced"):
+        jax.eval_shape(lambda key: engine.submit([1], key=key), KEY)
     with pytest.raises(ValueError, match="request must be"):
         engine.cancel(good + 1)
     engine.submit([1])
@@ -357,6 +359,18 @@ def test_a_request_must_fit_the_pool():
 def test_bad_arguments_are_named(given, message):
     with pytest.raises((TypeError, ValueError), match=message):
         served.engine(**given)
+
+
+@jax.tree_util.register_static
+class ForFourSlots(small_lm.Garbage):
+    def propose(self, draft_state, sampler, state, model_state):
+        return None, jnp.zeros((4, self.num_drafts), jnp.int32)
+
+
+def test_a_users_drafter_is_tried_on_all_the_slots():
+    served.engine(drafter=ForFourSlots(), slots=4)
+    with pytest.raises(ValueError, match="drafter must propose"):
+        served.engine(drafter=ForFourSlots(), slots=2)
 
 
 def test_weights_in_a_closure_and_a_dropped_engine():

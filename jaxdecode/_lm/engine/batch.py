@@ -28,7 +28,7 @@ from jaxdecode._decoding.sampler.admission import Waiting, own_options, resumed
 from jaxdecode._decoding.sampler.noise import Noise
 from jaxdecode._decoding.sampler.sampler import Sampler
 from jaxdecode._decoding.sampler.state import Outputs, collect, outputs_of
-from jaxdecode._decoding.scheduler.drafting import propose
+from jaxdecode._decoding.scheduler.drafting import BuiltIn, propose
 from jaxdecode._decoding.scheduler.queue import Queue
 from jaxdecode._decoding.scheduler.rounds import Progress, Rounds
 from jaxdecode._decoding.scheduler.slots import Slots
@@ -106,10 +106,7 @@ class RunningBatch:
         keys = np.zeros((len(slots), rows[0].request.key.size), np.uint32)
         limits, samples = np.zeros((2, len(slots)), np.int32)
         for i, (request, sample) in enumerate(rows):
-            prompts[i, -len(request.prompt) :], keys[i] = (
-                request.prompt,
-                request.key,
-            )
+            prompts[i, -len(request.prompt) :], keys[i] = request.prompt, request.key
             limits[i], samples[i] = request.limit, -1 if request.num_samples is None else sample
         packed = Packed.of((slots, prompts, limits, keys, samples))
         self._at = self._call(_admit, packed)
@@ -204,8 +201,10 @@ def _begin(
 def try_drafter(
     model: Model, sampler: Sampler, drafter: Bound, outline: Outline, sizes: Sizes
 ) -> None:
-    """Traces it for one request, so that a bad one raises before any step."""
-    sampler, sizes = replaced(sampler, num_samples=None), replaced(sizes, slots=1)
+    """Traces it, so that a bad one raises before any step."""
+    sampler = replaced(sampler, num_samples=None)
+    # A built-in one's options must suit one request. A user's state may be made for all the slots.
+    sizes = replaced(sizes, slots=1) if isinstance(drafter.tree, BuiltIn) else sizes
 
     def drafts(key: Array) -> Array:
         at, _ = _begin(model, sampler, drafter, key, outline=outline, sizes=sizes, steps=False)

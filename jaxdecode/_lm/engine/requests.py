@@ -76,6 +76,8 @@ class KeySource:
             return self._random.integers(2**32, size=size, dtype=np.uint32)
         key = arguments.as_keys(key.copy() if isinstance(key, np.ndarray) else key, 1)
         words, kind = jax.random.key_data(key), jax.random.key_impl(key)
+        if isinstance(words, jax.core.Tracer):
+            raise TypeError("key must not be traced. Call submit outside jit and vmap")
         if self._size and kind != self.kind:
             raise TypeError(f"key must be of the first request's kind, {self.kind}, got {kind}")
         self.kind, self._size = kind, words.size
