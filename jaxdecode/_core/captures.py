@@ -28,7 +28,8 @@ from jaxdecode._core.types import PyTree
 _T = TypeVar("_T")
 # The globals and classes of these packages hold no weights. Their objects are still searched.
 _OURS = {"jax", "jaxlib", "jaxdecode", "numpy", "ml_dtypes", *sys.stdlib_module_names}
-_LIBRARIES = _OURS | {"equinox", "flax", "haiku", "jaxtyping", "keras", "optax"}
+# In a test, pytest rewrites each `assert` to call its own module.
+_LIBRARIES = _OURS | {"equinox", "flax", "haiku", "jaxtyping", "keras", "optax", "_pytest"}
 _MOST_OBJECTS = 50_000
 _MOST_BYTES = 2**27  # of NumPy arrays: a new trace is quicker than a checksum of more
 _MOST_EDITS = 1024

@@ -392,3 +392,11 @@ def test_equal_callbacks_each_get_their_own_calls():
         jd.generate(GREEDY, step_fn, None, FIRST, on_token=collector)
         jax.effects_barrier()
         assert collector.steps == [0, 1, 2]
+
+
+def test_an_assert_that_pytest_rewrote_leads_nowhere():
+    def forward(x):
+        assert x.ndim == 2
+
+    assert "@pytest_ar" in forward.__code__.co_names
+    assert not reaches_array([forward])

@@ -154,7 +154,8 @@ class Engine:
 
         Args:
             prompt: Its ids. Negative ones are padding.
-            key: By default a new one. All keys must be of one kind.
+            key: By default a new one. All keys must be of one kind. It is read at the next `step`,
+                which cancels the request and raises if the key was donated before.
             stop: Strings that end a sample, as `StopStrings` does. Its text leaves them out.
             options: `num_samples`, `constraint`, or any option that a `Sampler` can have for each
                 entry. Each replaces the sampler's, and None turns it off. The first use of a kind
