@@ -140,7 +140,7 @@ def _replays(tiny: bool) -> Iterator[dict]:
     vocab, dtype = small["vocab_size"] - 128, jnp.float32 if tiny else jnp.bfloat16
     kinds, lookup = transcripts(), jd.drafters.Lookup(LOOKUP_DRAFTS, max_match=MAX_MATCH)
     if tiny:
-        kinds = {kind: Rows(*(x[:2] for x in rows)) for kind, rows in kinds.items()}
+        kinds = {kind: _cut(Rows(*(x[:2] for x in rows)), 40) for kind, rows in kinds.items()}
 
     model = models.seeded_llama(small, dtype)
     for size in (2,) if tiny else (1, 16, 64, 256):
