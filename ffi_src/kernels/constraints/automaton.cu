@@ -54,6 +54,7 @@ __global__ void __launch_bounds__(kMaskBlock, kBlocksPerSm<Set>)
     for (int i = 0; i < kWordsInFlight; ++i) sure[i] = plan.Sure(first + base + i * kMaskBlock);
     for (int i = 0; i < kWordsInFlight; ++i) part[base + i * kMaskBlock] = sure[i];
   }
+  __syncthreads();
 
   // The part's listed tokens are queued first, or most lanes would idle through each walk.
   __shared__ int queue[kQueued], queued;
@@ -72,7 +73,6 @@ __global__ void __launch_bounds__(kMaskBlock, kBlocksPerSm<Set>)
     }
     __syncthreads();
   }
-  if (plan.list_size <= 0) __syncthreads();
 
   // A warp reads 32 words, and then takes those that have a token in doubt one by one.
   for (int base = thread / kLanes * kLanes; plan.HasDoubts() && base < size; base += kMaskBlock) {
