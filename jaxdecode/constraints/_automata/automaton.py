@@ -361,14 +361,14 @@ class Automaton(Launched):
         fails = (
             unbegun & (head[OPENING + Record.HEAD] & BINDING != 0) & (left < self._needed(state))
         )
-        return rows.at[:, Row.LEFT].set(left).at[:, Row.STATE].set(jnp.where(fails, DEAD, at))
+        return _with(_with(rows, Row.LEFT, left), Row.STATE, jnp.where(fails, DEAD, at))
 
     def needed(self, state: State) -> Array:
         return self._run("_needed", state)
 
     def _needed(self, state: State) -> Array:
         # With no tokens left, the allowance is one less than the distance. EOS takes one more.
-        origin = Lanes.of(state.rows.at[:, Row.LEFT].set(0), **self._operands()).origin
+        origin = Lanes.of(_with(state.rows, Row.LEFT, 0), **self._operands()).origin
         keeps = is_budget(state.rows[:, Row.LEFT]) & (origin.free == 0)
         return jnp.where(keeps, origin.allowance + 2, 0)
 
@@ -377,10 +377,16 @@ class Automaton(Launched):
 
     def _following(self, state: State) -> Array:
         at = Lanes.of(state.rows, **self._operands()).origin.state
-        return state.rows.at[:, Row.STATE].set(at)
+        return _with(state.rows, Row.STATE, at)
 
 
 @jax.jit
 def _first_set(own: Array, given: Array) -> Array:
     """A vocabulary is never replaced, so a traced request with another is the one to be invalid."""
     return jnp.where(own[Words.DIGEST] == 0, given, own)
+
+
+def _with(rows: Array, column: int, values: Array | int) -> Array:
+    """Sets a column. `After` does so at every step, where `.at[].set` costs kernels of its own."""
+    columns = jnp.arange(rows.shape[1], dtype=jnp.int32)[None]
+    return jnp.where(columns == column, jnp.asarray(values, jnp.int32).reshape(-1, 1), rows)
