@@ -154,6 +154,10 @@ def test_a_type_that_cannot_be_enforced_is_named(name):
         (pydantic.PostgresDsn, ["postgres://me:pw@db.io:5432,b.io/app", "http://db.io/app"]),
         (pydantic.NaiveDatetime, ["2024-02-29T10:00:00", "2024-02-29T10:00:00Z"]),
         (pydantic.Base64Str, ["aGk=", "aGk", "/w=="]),
+        (
+            limited(pydantic.HttpUrl, min_length=18),
+            [f"https://{x}" for x in ("a.bc/defghi", "a.bc/def/..", "a.bc:443/de", "me:@a.bc/d")],
+        ),
         (ipaddress.IPv4Network, ["10.1.0.0/16", "10.1.0.0/8"]),
         (limited(Decimal, max_digits=4, decimal_places=2), [12.34, "-0.5", 123.4, "1.234", "a"]),
         (limited(Decimal, ge=Decimal("0.1")), [0.1, 0.09, "0.05"]),

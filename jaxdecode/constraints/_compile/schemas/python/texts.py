@@ -66,6 +66,9 @@ def url(schema: Core) -> Json:
     if schema.get(CHECKED_LATER):
         # The length is then that of the normal form, which escapes quotes and adds defaults.
         found["allOf"] = [matching("[^/]*//[^/?#']*/[^']*")]
+    if schema.get("min_length", 0) > len("a://b"):
+        # That form also drops a default port, an empty password, and segments such as `..`.
+        found["allOf"].append(matching("[^/]*//[^/:]*(/[^/.%][^/]*)*/?"))
     return found | longest
 
 
