@@ -249,6 +249,17 @@ def test_a_tagged_one_of_of_references():
         Grammar(overlapping, fallback_tokenizer())
 
 
+def test_a_count_that_a_repeated_name_could_meet_is_refused():
+    pair = {"type": "object", "additionalProperties": {"const": 1}, "minProperties": 2}
+    used = {"items": {"$ref": "#/$defs/pair"}, "$defs": {"pair": pair}}
+    for grammar in (used, "start: %json " + json.dumps(used)):
+        with pytest.raises(ValueError, match=r"'minProperties' at #/\$defs/pair"):
+            Grammar(grammar, fallback_tokenizer())
+    assert verdicts(used | {"items": {}}, ["[]"]) == [True]
+    texts = ['{"a":1,"b":1}', '{"a":1,"a":1}']
+    assert verdicts(pair | {"required": ["a"]}, texts) == [True, False]
+
+
 def chain_of_rules(n, name="r", start="start: r0"):
     rules = "".join(f'{name}{i}: "b" | "a" {name}{i + 1}\n' for i in range(n))
     return f'{start}\n{rules}{name}{n}: "b"\n'

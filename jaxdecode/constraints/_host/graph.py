@@ -1,9 +1,10 @@
 """A grammar as a graph, and what may follow what in it."""
 
 import dataclasses
-from collections.abc import Iterator
-from typing import Literal, NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from typing import Literal, NamedTuple, TypeVar
 
+T = TypeVar("T")
 Kind = Literal["text", "token", "lexeme", "sequence", "choice", "repeat"]
 _DEEPEST = 2000  # llguidance recurses as deep as `walk` goes, and crashes not far past this.
 
@@ -30,20 +31,29 @@ class Node:
         return self.kind in ("text", "token", "lexeme")
 
 
-def walk(root: Node, *, into_lexemes: bool = False, nodes_per_level: int = 1) -> list[Node]:
-    """Each node once, after its parts unless they are in a cycle with it."""
-    order, seen, path = [], {root}, [(root, iter(root.parts))]
+def depth_first(root: T, below: Callable[[T], Iterable[T]], deepest: int, limit: str) -> list[T]:
+    """Each object once, after those below it unless they are in a cycle with it."""
+    order, seen, path = [], {id(root)}, [(root, iter(below(root)))]
     while path:
-        node, parts = path[-1]
-        part = next(parts, None) if into_lexemes or not node.is_leaf else None
+        part = next(path[-1][1], None)
         if part is None:
             order.append(path.pop()[0])
-        elif part not in seen:
-            seen.add(part)
-            path.append((part, iter(part.parts)))
-            if len(path) > _DEEPEST * nodes_per_level:
-                raise ValueError(f"it is nested too deeply: more than {_DEEPEST} rules and groups")
+        elif id(part) not in seen:
+            seen.add(id(part))
+            path.append((part, iter(below(part))))
+            if len(path) > deepest:
+                raise ValueError(f"it is nested too deeply: more than {limit}")
     return order
+
+
+def walk(root: Node, *, into_lexemes: bool = False, nodes_per_level: int = 1) -> list[Node]:
+    """The nodes in the order of `depth_first`."""
+    return depth_first(
+        root,
+        lambda node: node.parts if into_lexemes or not node.is_leaf else (),
+        _DEEPEST * nodes_per_level,
+        f"{_DEEPEST} rules and groups",
+    )
 
 
 def opening(node: Node, is_empty: list[bool], firsts: list[int]) -> tuple[bool, int]:

@@ -28,8 +28,6 @@ def restate_rules(root: dict[str, Any]) -> None:
         if REFUSAL in node:
             name, why = node[REFUSAL]
             raise Refusal(name, path, why)
-        if node.get("minProperties", 0) > len(node.get("required", ())) + 1:
-            raise Refusal("minProperties", path, "llguidance lets a name repeat")
         if KEYS in node:
             _restate_keys(node, path, values, root)
     # Only now, since keys may refer to these.

@@ -10,7 +10,9 @@ from typing import Any
 from urllib.parse import unquote
 
 from jaxdecode.constraints._compile.schemas.formats import FORMATS, LONGEST
+from jaxdecode.constraints._compile.schemas.nodes import Refusal
 from jaxdecode.constraints._compile.schemas.references import References
+from jaxdecode.constraints._host.graph import depth_first
 
 _DEFINITIONS = ("$defs", "definitions")
 _BY_NAME = ("properties", "patternProperties", "dependentSchemas", *_DEFINITIONS)
@@ -29,7 +31,7 @@ _DEEPEST = 1000  # llguidance recurses through references, and crashes not far p
 
 def tightened(schema: Any) -> Any:
     """A copy with exact formats and bounds."""
-    _check_depth(schema)
+    _check(schema)
     schema = copy.deepcopy(schema)
     for node in _subschemas(schema):
         if not isinstance(node.get("allOf", []), list):
@@ -86,29 +88,26 @@ def _subschemas(root: Any) -> list[dict[str, Any]]:
     return found
 
 
-def _check_depth(root: Any) -> None:
+def _check(root: dict[str, Any]) -> None:
+    """Refuses what would crash llguidance, or get an invalid document past it."""
     references = References(root, "#", None)
 
-    def below(node: dict[str, Any]) -> Iterator[Any]:
+    def below(node: dict[str, Any]) -> Iterator[dict[str, Any]]:
         yield from _children(node, _DEFINITIONS)
         if isinstance(reference := node.get("$ref"), str):
             with contextlib.suppress(LookupError):  # llguidance names that mistake.
                 target = references.follow(reference, references.bases.get(id(node), ""))
-                yield target and target.data
+                if target and isinstance(target.data, dict):
+                    yield target.data
 
-    path: list[Iterator[Any]] = [iter([root])]
-    seen = set()
-    while path:
-        node = next((x for x in path[-1] if isinstance(x, dict) and id(x) not in seen), None)
-        if node is None:
-            path.pop()
-        elif len(path) > _DEEPEST:
-            raise ValueError(
-                f"it is nested too deeply: more than {_DEEPEST} schemas and references"
-            )
-        else:
-            seen.add(id(node))
-            path.append(below(node))
+    used = set(map(id, depth_first(root, below, _DEEPEST, f"{_DEEPEST} schemas and references")))
+    for node, path, _ in references.schemas:
+        least, required = node.get("minProperties"), node.get("required", [])
+        if id(node) not in used or not (isinstance(least, int) and isinstance(required, list)):
+            continue
+        if least > len(required) + 1:
+            why = "it needs two or more properties that are not required, whose names might repeat"
+            raise Refusal("minProperties", path, why)
 
 
 def open_tagged_unions(root: dict[str, Any]) -> None:
