@@ -2,11 +2,7 @@
 
 import argparse
 import json
-import os
 from pathlib import Path
-
-# The PyTorch peers share the card.
-os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import jax
 from tqdm import tqdm

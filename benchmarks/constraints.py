@@ -7,7 +7,7 @@ import concurrent.futures
 import functools
 import resource
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -62,11 +62,11 @@ _TIMED_RUNS = 9
 _MARKER, _MARKER_ID = "<|padding|>", 1
 
 
-def _runner(strategy: Any, batch: int, calls: int) -> Callable[[], object]:
+def _runner(strategy: Any, batch: int, calls: int, favoured: int | None) -> Callable[[], object]:
     """A run that queues `calls` generations, so that the device does not wait for Python."""
     logits = jax.random.normal(jax.random.key(0), (batch, WIDTH), jnp.bfloat16)
-    if getattr(strategy.constraint, "_markers", [None])[0] == _MARKER:
-        logits = logits.at[:, _MARKER_ID].set(8)
+    if favoured is not None:
+        logits = logits.at[:, favoured].set(8)
     strategy, key = jax.device_put(strategy), jax.random.key(1)
 
     @jax.jit
@@ -80,9 +80,16 @@ def _runner(strategy: Any, batch: int, calls: int) -> Callable[[], object]:
     return lambda: jax.block_until_ready([decode(strategy, logits, key) for _ in range(calls)])
 
 
-def _compare(case: str, strategies: dict[str, Any], batch: int, calls: int) -> Iterator[dict]:
+def _compare(
+    case: str, strategies: dict[str, Any], batch: int, calls: int, favoured: Mapping[str, int] = {}
+) -> Iterator[dict]:
+    """`favoured` gives some strategies, by name, a token that their logits make likely."""
+
+    def runner(name: str) -> Callable[[], object]:
+        return _runner(strategies[name], batch, calls, favoured.get(name))
+
     with concurrent.futures.ThreadPoolExecutor() as pool:  # Most of the time goes on compiling.
-        runs = list(pool.map(lambda strategy: _runner(strategy, batch, calls), strategies.values()))
+        runs = list(pool.map(runner, strategies))
     medians = timing.seconds_in_turns(runs, _TIMED_RUNS)
     for (name, strategy), seconds in zip(strategies.items(), medians, strict=True):
         us = seconds / calls / strategy.max_new_tokens * 1e6
@@ -147,7 +154,8 @@ def _tools(tokenizer: Any, sampler: Callable[..., Any], case: str) -> Iterator[d
         "50 Tools, begun by one letter": Tools(definitions, tokenizer, begin="e"),
     }
     samplers = {n: sampler(max_new_tokens=SCHEMA_STEPS, constraint=c) for n, c in own.items()}
-    yield from _compare(f"{case}, tools", samplers, batch=32, calls=4)
+    favoured = {"50 Tools, in calls": _MARKER_ID}
+    yield from _compare(f"{case}, tools", samplers, batch=32, calls=4, favoured=favoured)
 
     (seconds,) = timing.seconds_in_turns([lambda: Tools(definitions, tokenizer)], 3)
     yield {"op": "build", "case": "50 tools", "contender": "Tools", "us": seconds * 1e6}

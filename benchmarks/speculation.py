@@ -126,7 +126,8 @@ def _compare(
             np.testing.assert_array_equal(out.targets, own.outputs, err_msg=f"{name}, {kind}")
     if kind == UNMATCHED and calls[0] < calls[1]:
         raise AssertionError(f"{name}: a draft was accepted where none should be")
-    tokens = sum(int((rows.outputs >= 0).sum()) for rows in parts)
+    first = 0 if slots else 1  # it comes with the prefill
+    tokens = sum(int((rows.outputs[:, first:] >= 0).sum()) for rows in parts)
     times, steps = seconds[:2] - seconds[2], calls[:2] - calls[2]
     extras = [{"tokens_a_call": steps[1] / steps[0], "with_prefill": seconds[1] / seconds[0]}, {}]
     case = f"{kind}, a queue in {slots} slots" if slots else f"{kind}, batch {len(rows.prompts)}"
