@@ -69,8 +69,8 @@ class DraftingSteps:
         odds = _odds(at)
         draws, costs = np.array([(step.draws, step.cost) for step in steps], np.float32).T
         rows = jnp.maximum(active, 1).astype(jnp.float32)
-        gains = odds.gains(draws / rows - 1)
-        cost = (costs + _INERTIA * abs(draws - odds.places.astype(jnp.float32)))[:, None]
+        gains = odds.gains(jnp.divide(draws, rows) - 1)
+        cost = jnp.add(costs, _INERTIA * abs(draws - odds.places.astype(jnp.float32)))[:, None]
         if self._mirror is None:
             gains = gains.sum((1, 2))[:, None]
             cost += np.array([[s.widening] for s in steps], np.float32)
