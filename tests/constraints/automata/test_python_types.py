@@ -99,6 +99,7 @@ TYPES = [
     *(limited(pydantic.ByteSize, le=100), limited(pydantic.SecretBytes, max_length=3)),
     *(limited(bytes, min_length=2, max_length=4), limited(pydantic.Base64Bytes, max_length=4)),
     *(configured(limited(bytes, min_length=2), val_json_bytes=name) for name in ("hex", "base64")),
+    *(limited(pydantic.MongoDsn, max_length=24), limited(pydantic.HttpUrl, min_length=16)),
     *(limited(pydantic.HttpUrl, max_length=16), limited(pydantic.EmailStr, max_length=9)),
     limited(dt.date, gt=NOON.date(), le=dt.date(2020, 7, 2)),
     limited(dt.time, ge=NOON.time(), lt=dt.time(12, 31)),
@@ -157,6 +158,15 @@ def test_a_type_that_cannot_be_enforced_is_named(name):
         (
             limited(pydantic.HttpUrl, min_length=18),
             [f"https://{x}" for x in ("a.bc/defghi", "a.bc/def/..", "a.bc:443/de", "me:@a.bc/d")],
+        ),
+        (
+            limited(pydantic.PostgresDsn, min_length=30),
+            ["postgres://me:pw@db.io:5432/.app", "postgres://db.io/app"],
+        ),
+        (limited(pydantic.RedisDsn, max_length=20), ["redis://a.io/0", "redis://abcdefg.io/0"]),
+        (
+            Annotated[pydantic.AnyUrl, pydantic.UrlConstraints(None, ["file"], host_required=True)],
+            ["file://a.bc/c", "file://a.bc/c:"],
         ),
         (ipaddress.IPv4Network, ["10.1.0.0/16", "10.1.0.0/8"]),
         (limited(Decimal, max_digits=4, decimal_places=2), [12.34, "-0.5", 123.4, "1.234", "a"]),

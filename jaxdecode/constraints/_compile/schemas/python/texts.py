@@ -52,23 +52,30 @@ def email(named: bool) -> Json:
 
 
 def url(schema: Core) -> Json:
-    schemes = "|".join(map(re.escape, schema.get("allowed_schemes") or ["http", "https"]))
+    schemes = schema.get("allowed_schemes") or ["http", "https"]
     longest = {"maxLength": schema["max_length"]} if "max_length" in schema else {}
-    if schemes == "http|https" and CHECKED_LATER not in schema:
+    if schemes == ["http", "https"] and CHECKED_LATER not in schema:
         return {"type": "string", "format": "uri"} | longest
-    host = f"{formats.USER}{formats.HOST}"
-    if schema["type"] == "multi-host-url":
-        host += f"(,{formats.HOST})*"
-    if "file" in schemes.split("|"):  # It takes no user and no port.
-        bare = schemes == "file" and not schema.get("host_required")
-        host = f"/{formats.PLAIN}*" if bare else formats.DOMAIN
-    found = matching(f"({schemes})://{host}{formats.PATH}{formats.QUERY}")
-    if schema.get(CHECKED_LATER):
-        # The length is then that of the normal form, which escapes quotes and adds defaults.
-        found["allOf"] = [matching("[^/]*//[^/?#']*/[^']*")]
+    user, host, letter = formats.USER, formats.HOST, f"({formats.PLAIN}|:)"
+    if "file" in schemes:  # It takes no user and no port, and loses its host before `/c:`.
+        bare = schemes == ["file"] and not schema.get("host_required")
+        user, host, letter = ("", "", letter) if bare else ("", formats.DOMAIN, formats.PLAIN)
+    segment = f"{letter}*"
+    # Limits that Pydantic checks later are on the normal form, which may be shorter or longer.
     if schema.get("min_length", 0) > len("a://b"):
-        # That form also drops a default port, an empty password, and segments such as `..`.
-        found["allOf"].append(matching("[^/]*//[^/:]*(/[^/.%][^/]*)*/?"))
+        # It drops an empty password, a default port, and segments such as `..`.
+        user, host = user and formats.FULL_USER, host.replace(formats.PORT, formats.HIGH_PORT)
+        segment = rf"(\.?[a-zA-Z0-9_~-]{letter}*)?"
+    if schema["type"] == "multi-host-url":
+        host += f"(,{host})*"
+    start = f"({'|'.join(map(re.escape, schemes))})://{user}{host}"
+    found = matching(f"{start}(/{segment}){'*' if host else '+'}{formats.QUERY}")
+    if schema.get(CHECKED_LATER) and longest:
+        # It escapes quotes, and adds `/` or a default path, and a default port.
+        port = f":{schema['default_port']}" if "default_port" in schema else ""
+        added = len(port) + len(schema.get("default_path", "/")) - 1
+        rule = matching("[^/]*//[^/?#']*/[^']*")
+        found["allOf"] = [rule | {"maxLength": max(schema["max_length"] - added, 0)}]
     return found | longest
 
 
