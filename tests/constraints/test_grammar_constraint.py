@@ -3,6 +3,7 @@
 import itertools
 import json
 import pickle
+import re
 import sys
 import typing
 
@@ -249,15 +250,41 @@ def test_a_tagged_one_of_of_references():
         Grammar(overlapping, fallback_tokenizer())
 
 
-def test_a_count_that_a_repeated_name_could_meet_is_refused():
-    pair = {"type": "object", "additionalProperties": {"const": 1}, "minProperties": 2}
-    used = {"items": {"$ref": "#/$defs/pair"}, "$defs": {"pair": pair}}
-    for grammar in (used, "start: %json " + json.dumps(used)):
-        with pytest.raises(ValueError, match=r"'minProperties' at #/\$defs/pair"):
+PAIR = {"additionalProperties": {"const": 1}, "minProperties": 2}
+
+
+@pytest.mark.parametrize(
+    ("schema", "path"),
+    [
+        ({"items": {"$ref": "#/$defs/pair"}, "$defs": {"pair": PAIR}}, "#/$defs/pair"),
+        ({"$ref": "#/components/pair", "components": {"pair": PAIR}}, "#/components/pair"),
+        ({"anyOf": [{"required": ["a"]}, {}], "allOf": [PAIR]}, "#/allOf/0"),
+    ],
+)
+def test_a_count_that_a_repeated_name_could_meet_is_refused(schema, path):
+    for grammar in (schema, "start: %json " + json.dumps(schema)):
+        with pytest.raises(ValueError, match=re.escape(f"'minProperties' at {path}:")):
             Grammar(grammar, fallback_tokenizer())
-    assert verdicts(used | {"items": {}}, ["[]"]) == [True]
-    texts = ['{"a":1,"b":1}', '{"a":1,"a":1}']
-    assert verdicts(pair | {"required": ["a"]}, texts) == [True, False]
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        PAIR | {"required": ["a"], "$defs": {"unused": dict(PAIR)}},
+        {"allOf": [{"required": ["a"]}, PAIR]},
+        PAIR | {"$ref": "#/$defs/a", "$defs": {"a": {"required": ["a"]}}},
+        PAIR | {"anyOf": [{"required": ["a"]}, {"required": ["c"]}]},
+        {"enum": [{"a": 1, "b": 1}], "minProperties": 2},
+    ],
+)
+def test_a_required_name_does_not_repeat_in_any_spelling(schema):
+    texts = ['{"a":1,"b":1}', '{"a":1,"a":1}', r'{"a":1,"\u0061":1}']
+    assert verdicts(schema, texts) == [True, False, False]
+
+
+@pytest.mark.parametrize("schema", [{"const": "\x1b"}, {"type": "string", "pattern": r"^\x1b$"}])
+def test_a_control_character_that_a_schema_demands_is_escaped(schema):
+    assert verdicts(schema, [r'"\u001b"', r'"\u001c"']) == [True, False]
 
 
 def chain_of_rules(n, name="r", start="start: r0"):

@@ -81,4 +81,4 @@ def _tightened_text(text: str) -> str:
         schema = json.loads(text)
     except ValueError:
         return text
-    return text if (tighter := tightened(schema)) == schema else json.dumps(tighter)
+    return json.dumps(tightened(schema))

@@ -1,22 +1,17 @@
 """Rewrites a JSON schema, so that llguidance allows the documents that it means."""
 
-import contextlib
 import copy
 import itertools
+import json
 import math
-from collections.abc import Iterator
+import re
 from decimal import Decimal
 from typing import Any
 from urllib.parse import unquote
 
 from jaxdecode.constraints._compile.schemas.formats import FORMATS, LONGEST
-from jaxdecode.constraints._compile.schemas.nodes import Refusal
-from jaxdecode.constraints._compile.schemas.references import References
-from jaxdecode.constraints._host.graph import depth_first
+from jaxdecode.constraints._host.vetting import children, vet
 
-_DEFINITIONS = ("$defs", "definitions")
-_BY_NAME = ("properties", "patternProperties", "dependentSchemas", *_DEFINITIONS)
-_DATA = ("const", "enum", "default", "examples")
 _NO_LEAP_SECOND = "[0-9:]{6}[0-5]"
 # What llguidance's own formats leave out.
 _OF_FORMATS = {
@@ -26,13 +21,19 @@ _OF_FORMATS = {
     "hostname": {"maxLength": LONGEST["hostname"]},
 }
 _SIDES = {1: ("minimum", "exclusiveMinimum"), -1: ("maximum", "exclusiveMaximum")}
-_DEEPEST = 1000  # llguidance recurses through references, and crashes not far past this.
+# With \u, llguidance lets a name repeat a listed one, in another spelling. So only a schema that
+# mentions a control character keeps that escape.
+ESCAPES = {"json_allowed_escapes": 'nrbtf\\"'}
+_CONTROL = re.compile(r"\\u00[01]|\\x[01]|\\c")
 
 
-def tightened(schema: Any) -> Any:
-    """A copy with exact formats and bounds."""
-    _check(schema)
+def tightened(schema: dict[str, Any]) -> dict[str, Any]:
+    """A copy with exact formats, bounds and names."""
+    vet(schema)
     schema = copy.deepcopy(schema)
+    own = schema.get("x-guidance", {})
+    if isinstance(own, dict) and not _CONTROL.search(json.dumps(schema)):
+        schema["x-guidance"] = ESCAPES | own
     for node in _subschemas(schema):
         if not isinstance(node.get("allOf", []), list):
             continue
@@ -73,41 +74,11 @@ def _allow_beginnings(node: dict[str, Any], sign: int) -> None:
     node.setdefault("allOf", []).append({"anyOf": [bounds, {"enum": sorted(beginnings)}]})
 
 
-def _children(node: dict[str, Any], skipped: tuple[str, ...] = ()) -> Iterator[dict[str, Any]]:
-    for key, value in node.items():
-        if key not in (*_DATA, *skipped):
-            is_map = key in _BY_NAME and isinstance(value, dict)
-            members = value.values() if is_map else value if isinstance(value, list) else [value]
-            yield from (member for member in members if isinstance(member, dict))
-
-
-def _subschemas(root: Any) -> list[dict[str, Any]]:
-    found = [root] if isinstance(root, dict) else []
+def _subschemas(root: dict[str, Any]) -> list[dict[str, Any]]:
+    found = [root]
     for node in found:
-        found += _children(node)
+        found += children(node)
     return found
-
-
-def _check(root: dict[str, Any]) -> None:
-    """Refuses what would crash llguidance, or get an invalid document past it."""
-    references = References(root, "#", None)
-
-    def below(node: dict[str, Any]) -> Iterator[dict[str, Any]]:
-        yield from _children(node, _DEFINITIONS)
-        if isinstance(reference := node.get("$ref"), str):
-            with contextlib.suppress(LookupError):  # llguidance names that mistake.
-                target = references.follow(reference, references.bases.get(id(node), ""))
-                if target and isinstance(target.data, dict):
-                    yield target.data
-
-    used = set(map(id, depth_first(root, below, _DEEPEST, f"{_DEEPEST} schemas and references")))
-    for node, path, _ in references.schemas:
-        least, required = node.get("minProperties"), node.get("required", [])
-        if id(node) not in used or not (isinstance(least, int) and isinstance(required, list)):
-            continue
-        if least > len(required) + 1:
-            why = "it needs two or more properties that are not required, whose names might repeat"
-            raise Refusal("minProperties", path, why)
 
 
 def open_tagged_unions(root: dict[str, Any]) -> None:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxdecode.constraints._compile.vocabulary import pack
+from jaxdecode.constraints._host.schemas import ESCAPES
 from jaxdecode.constraints._host.sources import LAYOUT, SCHEMA_RULE
 
 _NEAR = 32  # With room for this many characters, llguidance's own masks are quick.
@@ -92,7 +93,8 @@ def has_plain_strings(source: str) -> bool:
         if isinstance(node, dict):
             options = node["anyOf"] if isinstance(node.get("anyOf"), list) else []
             is_union = sum(option not in _NO_STRINGS for option in options) > 1
-            if is_union or node.keys() & _OTHER_RULES or node.get("x-guidance", LAYOUT) != LAYOUT:
+            is_usual = node.get("x-guidance", LAYOUT) in (LAYOUT, LAYOUT | ESCAPES)
+            if is_union or node.keys() & _OTHER_RULES or not is_usual:
                 return False
             limited |= "maxLength" in node
         nodes += node.values() if isinstance(node, dict) else node if isinstance(node, list) else ()
