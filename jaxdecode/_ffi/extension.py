@@ -12,8 +12,8 @@ import jaxlib.version
 
 _MODULE = "jaxdecode._ffi._cuda"
 _MISSING = (
-    "jaxdecode was installed without its CUDA kernels. Reinstall it with nvcc on the PATH, or with "
-    "JAXDECODE_CUDA=pypi to fetch one"
+    "jaxdecode was installed without its CUDA kernels. For an NVIDIA GPU, reinstall it with nvcc "
+    "on the PATH, or with JAXDECODE_CUDA=pypi to fetch one"
 )
 
 # Only absence is tolerated: an extension that is there and fails to import is a broken build.
