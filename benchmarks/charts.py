@@ -13,7 +13,7 @@ def draw(rows: list[dict], card: str, folder: Path) -> None:
     charts = {
         "sampling": (_sampling, [row for row in rows if "cell" in row]),
         "rollouts": (_rollouts, [row for row in rows if row["op"] == "rollouts"]),
-        "attention": (_attention, [row for row in rows if row["op"].startswith("attention")]),
+        "attention": (_attention, [row for row in rows if row["op"].startswith("attention,")]),
     }
     for name, (chart, own) in charts.items():
         if own:

@@ -14,3 +14,6 @@ def test_charts_are_drawn_for_the_suites_that_ran(tmp_path):
     ]
     charts.draw(rows, "a card", tmp_path)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["attention.png", "rollouts.png"]
+    (empty := tmp_path / "other").mkdir()
+    charts.draw([row | {"op": "attention_mask"} for row in rows], "a card", empty)
+    assert not list(empty.iterdir())
