@@ -80,7 +80,9 @@ def test_the_work_is_linear_in_the_length():
         step = jax.jit(StopStrings.advance).lower(stop, state, tokens).compile()
         return np.array([step.cost_analysis()["flops"], step.memory_analysis().temp_size_in_bytes])
 
-    assert (cost(1000) < 5 * cost(250)).all()
+    # For a GPU, XLA keeps two buffers of the state's size at one length, and three at another.
+    with jax.default_device(jax.devices("cpu")[0]):
+        assert (cost(1000) < 5 * cost(250)).all()
 
 
 def test_a_long_string_is_found_in_rows_that_shard_map_splits():
