@@ -56,22 +56,22 @@ def url(schema: Core) -> Json:
     longest = {"maxLength": schema["max_length"]} if "max_length" in schema else {}
     if schemes == ["http", "https"] and CHECKED_LATER not in schema:
         return {"type": "string", "format": "uri"} | longest
-    user, host, letter = formats.USER, formats.HOST, f"({formats.PLAIN}|:)"
+    # Limits that Pydantic checks later are on the normal form, which may be shorter or longer.
+    # It drops an empty password, a default port, and segments such as `..`.
+    keeps_length = schema.get("min_length", 0) > len("a://b")
+    user = formats.FULL_USER if keeps_length else formats.USER
+    host = formats.HOST_NAME + (formats.HIGH_PORT if keeps_length else formats.PORT)
+    letter = f"({formats.PLAIN}|:)"
     if "file" in schemes:  # It takes no user and no port, and loses its host before `/c:`.
         bare = schemes == ["file"] and not schema.get("host_required")
         user, host, letter = ("", "", letter) if bare else ("", formats.DOMAIN, formats.PLAIN)
-    segment = f"{letter}*"
-    # Limits that Pydantic checks later are on the normal form, which may be shorter or longer.
-    if schema.get("min_length", 0) > len("a://b"):
-        # It drops an empty password, a default port, and segments such as `..`.
-        user, host = user and formats.FULL_USER, host.replace(formats.PORT, formats.HIGH_PORT)
-        segment = rf"(\.?[a-zA-Z0-9_~-]{letter}*)?"
+    segment = rf"(\.?[a-zA-Z0-9_~-]{letter}*)?" if keeps_length else f"{letter}*"
     if schema["type"] == "multi-host-url":
         host += f"(,{host})*"
     start = f"({'|'.join(map(re.escape, schemes))})://{user}{host}"
     found = matching(f"{start}(/{segment}){'*' if host else '+'}{formats.QUERY}")
     if schema.get(CHECKED_LATER) and longest:
-        # It escapes quotes, and adds `/` or a default path, and a default port.
+        # The normal form escapes quotes, and adds `/` or a default path, and a default port.
         port = f":{schema['default_port']}" if "default_port" in schema else ""
         added = len(port) + len(schema.get("default_path", "/")) - 1
         rule = matching("[^/]*//[^/?#']*/[^']*")
